@@ -1,0 +1,148 @@
+// The binary module. It sees sizes and addresses, never torch.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+
+#include "device.h"
+#include "run.h"
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+
+namespace fcb {
+namespace {
+
+using Two = std::array<int64_t, 2>;
+using Four = std::array<int64_t, 4>;
+
+Strides strides(const Four& four) { return {four[0], four[1], four[2], four[3]}; }
+
+void recompute(const Plan& plan, Address stream, Address input, const Four& input_strides,
+               Address weight, const Four& weight_strides, Address statistics, Address centered) {
+  run_recompute(plan, stream, input, strides(input_strides), weight, strides(weight_strides),
+                statistics, centered);
+}
+
+void set_output(Problem& problem, const Four& size) {
+  ConvShape& shape = problem.shape;
+  shape.batch = size[0], shape.out_channels = size[1];
+  shape.out_height = size[2], shape.out_width = size[3];
+}
+
+void set_convolution(Problem& problem, const Four& input_size, const Four& input_strides,
+                     const Two& kernel, const Four& weight_strides, const Two& stride,
+                     const Two& padding) {
+  ConvShape& shape = problem.shape;
+  problem.has_convolution = true;
+  shape.in_channels = input_size[1], shape.in_height = input_size[2],
+  shape.in_width = input_size[3];
+  shape.kernel_height = kernel[0], shape.kernel_width = kernel[1];
+  shape.stride_height = stride[0], shape.stride_width = stride[1];
+  shape.padding_height = padding[0], shape.padding_width = padding[1];
+  shape.input = strides(input_strides);
+  shape.weight = strides(weight_strides);
+}
+
+void bind_enums(py::module_& module) {
+  py::enum_<DType>(module, "DType")
+      .value("float32", DType::kFloat32)
+      .value("float16", DType::kFloat16)
+      .value("bfloat16", DType::kBFloat16);
+  py::enum_<Activation>(module, "Activation")
+      .value("none", Activation::kNone)
+      .value("relu", Activation::kRelu)
+      .value("relu6", Activation::kRelu6)
+      .value("leaky_relu", Activation::kLeakyRelu)
+      .value("silu", Activation::kSilu)
+      .value("hardswish", Activation::kHardswish)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh);
+  py::enum_<Route>(module, "Route")
+      .value("folded", Route::kFolded)
+      .value("recomputed", Route::kRecomputed)
+      .value("stored", Route::kStored)
+      .value("library", Route::kLibrary)
+      .value("reference", Route::kReference);
+  py::enum_<Trace>(module, "Trace")
+      .value("none", Trace::kNone)
+      .value("mask", Trace::kMask)
+      .value("pre_activation", Trace::kPreActivation);
+}
+
+void bind_problem(py::module_& module) {
+  py::class_<DeviceFacts>(module, "DeviceFacts")
+      .def(py::init<int32_t, int32_t, int32_t, bool, bool>(), "index"_a, "multiprocessors"_a,
+           "shared_bytes"_a, "wgmma"_a, "dependent_launch"_a)
+      .def_readwrite("wgmma", &DeviceFacts::wgmma);
+  py::class_<Vector>(module, "Vector").def(py::init([](DType dtype, int64_t stride) {
+    return Vector{nullptr, stride, dtype};
+  }));
+  py::class_<Problem>(module, "Problem")
+      .def(py::init<>())
+      .def("set_output", set_output)
+      .def("set_convolution", set_convolution)
+      .def_readwrite("dtype", &Problem::dtype)
+      .def_readwrite("groups", &Problem::groups)
+      .def_readwrite("dilated", &Problem::dilated)
+      .def_readwrite("uneven_padding", &Problem::uneven_padding)
+      .def_readwrite("channels_last", &Problem::channels_last)
+      .def_readwrite("batch_statistics", &Problem::batch_statistics)
+      .def_readwrite("needs_grad", &Problem::needs_grad)
+      .def_readwrite("activation", &Problem::activation)
+      .def_readwrite("has_residual", &Problem::has_residual)
+      .def_readwrite("residual_after_activation", &Problem::residual_after_activation)
+      .def_readwrite("bias", &Problem::bias)
+      .def_readwrite("bn_weight", &Problem::bn_weight)
+      .def_readwrite("bn_bias", &Problem::bn_bias)
+      .def_readwrite("running_mean", &Problem::running_mean)
+      .def_readwrite("running_var", &Problem::running_var)
+      .def_readwrite("sample_scale", &Problem::sample_scale);
+}
+
+py::dict describe(const ThinTiling& tiling) {
+  return py::dict("blocks"_a = tiling.blocks, "warpgroups"_a = tiling.warpgroups,
+                  "channel_tiles"_a = tiling.channel_tiles,
+                  "tile_channels"_a = tiling.tile_channels, "strips"_a = tiling.strips.value,
+                  "strip_width"_a = tiling.strip_width, "tile_rows"_a = tiling.tile_rows,
+                  "steps"_a = tiling.step_count, "shared_bytes"_a = tiling.shared_bytes());
+}
+
+py::dict describe(const Sweep& sweep) {
+  return py::dict("by_plane"_a = sweep.by_plane, "ragged"_a = sweep.ragged,
+                  "tiles"_a = sweep.tiles.value, "slices"_a = sweep.slices, "steps"_a = sweep.steps,
+                  "tile_channels"_a = sweep.tile_channels, "width"_a = sweep.width.value,
+                  "busy_threads"_a = sweep.busy_threads);
+}
+
+void bind_plan(py::module_& module) {
+  // A launch blocks while the stream's queue is full.
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  py::class_<Plan>(module, "Plan")
+      .def(py::init(&make_plan))
+      .def_readonly("route", &Plan::route)
+      .def_readonly("reason", &Plan::reason)
+      .def_readonly("trace", &Plan::trace)
+      .def_readonly("mask_bytes", &Plan::mask_bytes)
+      .def_readonly("forward_workspace_bytes", &Plan::forward_workspace_bytes)
+      .def_readonly("backward_workspace_bytes", &Plan::backward_workspace_bytes)
+      .def_property_readonly("sweep", [](const Plan& plan) { return describe(plan.sweep); })
+      .def_property_readonly("writing",
+                             [](const Plan& plan) { return describe(plan.writing.tiling); })
+      .def_property_readonly("measuring",
+                             [](const Plan& plan) { return describe(plan.measuring.tiling); })
+      .def("forward", run_forward, without_gil)
+      .def("recompute", recompute, without_gil)
+      .def("backward", run_backward, without_gil);
+}
+
+}  // namespace
+}  // namespace fcb
+
+PYBIND11_MODULE(_C, module) {
+  fcb::bind_enums(module);
+  fcb::bind_problem(module);
+  fcb::bind_plan(module);
+  module.def("inspect_device", fcb::inspect_device);
+  module.def("describe_build", fcb::describe_build);
+}

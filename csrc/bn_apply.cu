@@ -1,0 +1,99 @@
+// The pass from y to the output: BatchNorm, scale, residual and activation.
+#include "common/activation.cuh"
+#include "common/launch.cuh"
+#include "common/normalization.cuh"
+#include "common/sweep.cuh"
+
+namespace fcb {
+namespace {
+
+template <int kCount>
+__device__ __forceinline__ uint8_t activation_mask(const Normalization& norm,
+                                                   const float (&values)[kCount]) {
+  uint32_t bits = 0;
+  with_masking_activation(norm, [&](auto activation) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) bits |= activation.passes(values[i]) ? 1u << i : 0;
+  });
+  return bits;
+}
+
+struct ApplyShared {
+  Ring<kRingDepth> y, residual;
+  ChannelTable means, gains, shifts;
+};
+
+template <class T, bool kGeneral>
+__global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
+    apply_kernel(const __grid_constant__ Apply params) {
+  constexpr int kWidth = kLanes<T>;
+  auto& shared = shared_as<ApplyShared>();
+  const Normalization& norm = params.norm;
+  const Sweeper<T, kGeneral> sweeper(params.sweep);
+  uint8_t* const mask = static_cast<uint8_t*>(params.trace_data);
+  float mean[kWidth], gain[kWidth], shift[kWidth];
+
+  const auto fetch = [&](const Span<T>& span) {
+    shared.y.fetch(params.y, span);
+    if (params.residual) shared.residual.fetch(params.residual, span);
+  };
+
+  auto walk = sweeper.template walk<kRingDepth, /*kBackwards=*/false>();
+  walk.start(fetch);
+  if (sweeper.keeps_channel()) {
+    const Affine affine = channel_affine(norm, sweeper.kept_channel());
+    shared.means[threadIdx.x] = affine.mean;
+    shared.gains[threadIdx.x] = affine.gain;
+    shared.shifts[threadIdx.x] = affine.shift;
+  }
+  __syncthreads();
+  sweeper.for_each_lane([&](int lane, int channel, int) {
+    mean[lane] = shared.means[channel], gain[lane] = shared.gains[channel],
+    shift[lane] = shared.shifts[channel];
+  });
+
+  const auto consume = [&](const Span<T>& span) {
+    float z[kWidth];
+    const auto add_residual = [&] {
+      float residual[kWidth];
+      shared.residual.read(span, residual);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) z[i] += residual[i];
+    };
+    shared.y.read(span, z);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) z[i] = fmaf(z[i] - mean[i], gain[i], shift[i]);
+    if (kGeneral && norm.sample_scale.data) sweeper.scale_by_sample(norm.sample_scale, span, z);
+    if (params.residual && !params.residual_after_activation) {
+      add_residual();
+      if (params.trace == Trace::kMask) {
+        mask[sweeper.mask_index(span.step)] = activation_mask(norm, z);
+      } else if (kGeneral && params.trace == Trace::kPreActivation) {
+        span.store(params.trace_data, z);
+      }
+    }
+    activate(norm, z);
+    if (params.residual_after_activation) add_residual();
+    span.store(params.output, z);
+  };
+
+  walk.finish(fetch, consume);
+
+  // Backward reads the mask by words, so a thread with no vector still writes its byte.
+  if (params.trace != Trace::kMask) return;
+  for (int step = sweeper.steps(); step < params.sweep.steps; ++step) {
+    mask[sweeper.mask_index(step)] = 0;
+  }
+}
+
+}  // namespace
+
+void launch_apply(const Queue& queue, const Apply& apply) {
+  const bool needs_general = apply.norm.sample_scale.data || apply.trace == Trace::kPreActivation;
+  with_sweep_variant(apply.sweep, needs_general, [&](auto element, auto general) {
+    launch_sweep<apply_kernel<decltype(element), general()>>(queue, apply.sweep,
+                                                             sizeof(ApplyShared), apply);
+  });
+}
+
+}  // namespace fcb

@@ -1,0 +1,257 @@
+// BatchNorm's backward in two passes, with the activation's derivative inside both. With
+//
+//   d = y - mean      g = grad_output * activation'(z)      h = g * sample_scale
+//
+// the first pass gathers sum(h) and sum(h d), a small kernel turns them into the parameters'
+// gradients and two corrections a channel, and the second pass writes
+//
+//   grad_residual = g      grad_y = gain h - correction.x - correction.y d
+#include "common/activation.cuh"
+#include "common/launch.cuh"
+#include "common/normalization.cuh"
+#include "common/partials.cuh"
+#include "common/sweep.cuh"
+
+namespace fcb {
+namespace {
+
+struct BackwardPass : Backward {
+  bool corrects;  // The corrections are ready, and apply.
+};
+
+struct AddPairs {
+  __device__ float2 operator()(float2 a, float2 b) const { return {a.x + b.x, a.y + b.y}; }
+};
+
+// The workspace is [channels] corrections, then [partials][channels] sums.
+__device__ float2* corrections_of(const Backward& params) {
+  return static_cast<float2*>(params.workspace);
+}
+__device__ float2* partials_of(const Backward& params) {
+  return corrections_of(params) + params.sweep.channels.value;
+}
+
+// Only as much of the last member is allocated as the trace needs.
+struct SharedInputs {
+  ChannelTable means, gains, shifts, offsets, slopes;
+  Ring<kRingDepth> y, grad_output;
+  union {
+    uint32_t mask_words[kRingDepth][Sweep::kThreads];
+    Ring<kRingDepth> pre_activation;
+  };
+};
+
+int shared_bytes(Trace trace) {
+  if (trace == Trace::kPreActivation) return sizeof(SharedInputs);
+  return sizeof(SharedInputs) - sizeof(Ring<kRingDepth>) + sizeof(SharedInputs::mask_words);
+}
+
+// What both passes share: the walk, and turning its loads into d and g.
+template <class T, bool kGeneral>
+struct GradientReader {
+  static constexpr int kWidth = kLanes<T>;
+  const BackwardPass& params;
+  const Sweeper<T, kGeneral>& sweeper;
+  SharedInputs& shared;
+  float mean[kWidth], gain[kWidth], shift[kWidth];
+
+  // Calls `set_up()` once the tables are filled, then `use(span, d, g)` for each step. Each
+  // activation has a loop of its own.
+  template <bool kBackwards, class SetUp, class Use>
+  __device__ __forceinline__ void run(SetUp set_up, Use use) {
+    auto walk = sweeper.template walk<kRingDepth, kBackwards>();
+    walk.start([&](const Span<T>& span) { fetch(span, params.trace); });
+    fill_tables();
+    set_up();
+    const auto loop = [&](Trace trace, auto differentiate) {
+      walk.finish([&](const Span<T>& span) { fetch(span, trace); },
+                  [&](const Span<T>& span) {
+                    float d[kWidth], g[kWidth];
+                    shared.y.read(span, d);
+                    shared.grad_output.read(span, g);
+#pragma unroll
+                    for (int i = 0; i < kWidth; ++i) d[i] -= mean[i];
+                    differentiate(span, d, g);
+                    use(span, d, g);
+                  });
+    };
+    if (params.trace == Trace::kMask) {
+      with_masking_activation(params.norm, [&](auto activation) {
+        loop(Trace::kMask, [&](auto& span, auto&, auto& g) { apply_mask(activation, span, g); });
+      });
+    } else {
+      const Trace trace = kGeneral ? params.trace : Trace::kNone;
+      with_activation(params.norm, [&](auto activation) {
+        loop(trace,
+             [&](auto& span, auto& d, auto& g) { apply_derivative(activation, span, d, g); });
+      });
+    }
+  }
+
+  __device__ void scale_by_sample(const Span<T>& span, float (&values)[kWidth]) const {
+    const Vector& scales = params.norm.sample_scale;
+    if (kGeneral && scales.data) sweeper.scale_by_sample(scales, span, values);
+  }
+
+  __device__ __forceinline__ void fetch(const Span<T>& span, Trace trace) const {
+    if (params.y) shared.y.fetch(params.y, span);
+    shared.grad_output.fetch(params.grad_output, span);
+    if (trace == Trace::kMask) {
+      const auto* words = static_cast<const uint32_t*>(params.trace_data);
+      copy_word_async(&shared.mask_words[span.slot][threadIdx.x],
+                      words + sweeper.mask_index(span.step) / 4);
+    } else if (kGeneral && trace == Trace::kPreActivation) {
+      shared.pre_activation.fetch(params.trace_data, span);
+    }
+  }
+
+  __device__ __forceinline__ void fill_tables() {
+    if (sweeper.keeps_channel()) {
+      const int channel = sweeper.kept_channel();
+      const float2 correction = params.corrects ? corrections_of(params)[channel] : float2{};
+      const Affine affine = channel_affine(params.norm, channel);
+      shared.means[threadIdx.x] = params.centered ? 0 : affine.mean;
+      shared.gains[threadIdx.x] = affine.gain;
+      shared.shifts[threadIdx.x] = affine.shift;
+      shared.offsets[threadIdx.x] = correction.x;
+      shared.slopes[threadIdx.x] = correction.y;
+    }
+    __syncthreads();
+    sweeper.for_each_lane([&](int lane, int channel, int) {
+      mean[lane] = shared.means[channel];
+      gain[lane] = shared.gains[channel];
+      shift[lane] = shared.shifts[channel];
+    });
+  }
+
+  template <class Masking>
+  __device__ __forceinline__ void apply_mask(Masking activation, const Span<T>& span,
+                                             float (&g)[kWidth]) const {
+    const uint32_t bits = shared.mask_words[span.slot][threadIdx.x] >> (threadIdx.x % 4 * 8);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) g[i] = bits & 1u << i ? g[i] : activation.blocked(g[i]);
+  }
+
+  template <class Function>
+  __device__ __forceinline__ void apply_derivative(Function activation, const Span<T>& span,
+                                                   const float (&d)[kWidth],
+                                                   float (&g)[kWidth]) const {
+    if constexpr (!std::is_same_v<Function, Identity>) {
+      float z[kWidth];
+      if (kGeneral && params.trace == Trace::kPreActivation) {
+        shared.pre_activation.read(span, z);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) z[i] = fmaf(d[i], gain[i], shift[i]);
+        scale_by_sample(span, z);
+      }
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) g[i] = activation.gradient(z[i], g[i]);
+    }
+  }
+};
+
+template <class T, bool kGeneral>
+__global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
+    sums_kernel(const __grid_constant__ BackwardPass params) {
+  constexpr int kWidth = kLanes<T>;
+  const Sweeper<T, kGeneral> sweeper(params.sweep);
+  GradientReader<T, kGeneral> reader{params, sweeper, shared_as<SharedInputs>()};
+  float2 sums[kWidth] = {};
+
+  const auto add = [&](const Span<T>& span, float (&d)[kWidth], float (&h)[kWidth]) {
+    reader.scale_by_sample(span, h);
+    if (!span.whole()) {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        if (!span.has(i)) d[i] = h[i] = 0;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) sums[i] = {sums[i].x + h[i], fmaf(h[i], d[i], sums[i].y)};
+  };
+
+  reader.template run</*kBackwards=*/true>([] {}, add);
+  sweeper.reduce(sums, AddPairs{}, shared_as<ReductionSpace<T, float2>>(), partials_of(params));
+}
+
+// One block a channel.
+__global__ void __launch_bounds__(kMergeThreads)
+    merge_sums_kernel(const __grid_constant__ Backward params, int partials) {
+  const int channel = blockIdx.x;
+
+  wait_for_previous_kernel();
+  const float rstd = params.norm.statistics[channel].rstd;
+  const float gain = channel_affine(params.norm, channel).gain;
+  const float2 sums = merge_partials(partials_of(params), partials, AddPairs{});
+  if (threadIdx.x != 0) return;
+
+  store(params.grad_bn_bias, channel, params.norm.scale * sums.x);
+  store(params.grad_bn_weight, channel, params.norm.scale * (rstd * sums.y));
+  const float inverse_count = params.inverse_count;
+  // The batch's mean takes the convolution's bias out again.
+  store(params.grad_bias, channel, params.batch_statistics ? 0 : gain * sums.x);
+  corrections_of(params)[channel] = {gain * (sums.x * inverse_count),
+                                     gain * (rstd * (rstd * sums.y * inverse_count))};
+}
+
+template <class T, bool kGeneral>
+__global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
+    gradient_kernel(const __grid_constant__ BackwardPass params) {
+  constexpr int kWidth = kLanes<T>;
+  SharedInputs& shared = shared_as<SharedInputs>();
+  const Sweeper<T, kGeneral> sweeper(params.sweep);
+  GradientReader<T, kGeneral> reader{params, sweeper, shared};
+  float offset[kWidth], slope[kWidth];
+
+  const auto set_up = [&] {
+    sweeper.for_each_lane([&](int lane, int channel, int) {
+      offset[lane] = shared.offsets[channel], slope[lane] = shared.slopes[channel];
+    });
+  };
+
+  const auto write = [&](const Span<T>& span, float (&d)[kWidth], float (&gradient)[kWidth]) {
+    if (params.grad_residual) span.store(params.grad_residual, gradient);
+    if (!params.grad_y) return;
+    reader.scale_by_sample(span, gradient);
+    if (params.corrects) {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        gradient[i] = fmaf(reader.gain[i], gradient[i], -fmaf(slope[i], d[i], offset[i]));
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) gradient[i] *= reader.gain[i];
+    }
+    span.store(params.grad_y, gradient);
+  };
+
+  reader.template run</*kBackwards=*/false>(set_up, write);
+}
+
+}  // namespace
+
+void launch_backward(const Queue& queue, const Backward& backward) {
+  const Sweep& sweep = backward.sweep;
+  const int bytes = shared_bytes(backward.trace);
+  const bool corrects = backward.batch_statistics && backward.grad_y;
+  const bool needs_general =
+      backward.norm.sample_scale.data || backward.trace == Trace::kPreActivation;
+  with_sweep_variant(sweep, needs_general, [&](auto element, auto general) {
+    using T = decltype(element);
+    if (corrects || backward.grad_bias.data || backward.grad_bn_weight.data ||
+        backward.grad_bn_bias.data) {
+      launch_sweep<sums_kernel<T, general()>>(queue, sweep, bytes, BackwardPass{backward, false});
+      launch<merge_sums_kernel>(queue, sweep.channels.value, kMergeThreads, 0, backward,
+                                sweep.partials());
+    }
+    if (!backward.grad_y && !backward.grad_residual) return;
+    BackwardPass second{backward, corrects};
+    const bool derives_from_y =
+        backward.trace == Trace::kNone && backward.norm.activation != Activation::kNone;
+    if (!corrects && !derives_from_y) second.y = nullptr;
+    launch_sweep<gradient_kernel<T, general()>>(queue, sweep, bytes, second);
+  });
+}
+
+}  // namespace fcb

@@ -1,0 +1,133 @@
+// The instructions that CUDA C++ has no name for.
+#pragma once
+
+#include <cstdint>
+
+namespace fcb {
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// For a value that is the same across the warp: lets the compiler keep it in a uniform register.
+__device__ __forceinline__ uint32_t uniform(uint32_t value) { return __reduce_or_sync(~0u, value); }
+
+// threadIdx.x, read here and now. What is derived from it then stays inside its loop, where the
+// compiler would hoist it out and spill it.
+__device__ __forceinline__ uint32_t fresh_thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+// Waits until the stream's previous kernel is complete, then lets the next be scheduled.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void copy_vector_async(void* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
+}
+
+// Copies the first `bytes` of 16 to shared memory and zeroes the rest.
+__device__ __forceinline__ void copy_vector_async(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void copy_word_async(void* shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_async_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int kPending>
+__device__ __forceinline__ void wait_async_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// One predicated instruction; the compiler would put the address's arithmetic under a branch.
+__device__ __forceinline__ uint32_t load_or_zero(const uint32_t* global, uint32_t wanted) {
+  uint32_t word = 0;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u32 %0, [%1];}"
+               : "+r"(word)
+               : "l"(global), "r"(wanted));
+  return word;
+}
+
+__device__ __forceinline__ uint32_t load_or_zero(const uint16_t* global, uint32_t wanted) {
+  uint32_t word = 0;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u16 %0, [%1];}"
+               : "+r"(word)
+               : "l"(global), "r"(wanted));
+  return word;
+}
+
+// The compiler would split this store where another branch stores the halves one by one.
+__device__ __forceinline__ void store_shared(void* shared, float2 pair) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(shared_address(shared)), "f"(pair.x),
+               "f"(pair.y)
+               : "memory");
+}
+
+__device__ __forceinline__ void store_shared(void* shared, uint32_t word) {
+  *static_cast<uint32_t*>(shared) = word;
+}
+
+// Makes this thread's shared-memory stores visible to wgmma.
+__device__ __forceinline__ void fence_async_proxy() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+// Barrier 0 is the block's; warpgroup i has barrier i + 1.
+__device__ __forceinline__ void sync_warpgroup(int warpgroup) {
+  asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
+}
+
+// As sync_warpgroup, and returns how many of its threads passed true.
+__device__ __forceinline__ int sync_warpgroup_count(int warpgroup, bool vote) {
+  int count;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; bar.red.popc.u32 %0, %1, 128, p;}"
+               : "=r"(count)
+               : "r"(warpgroup + 1), "r"(static_cast<uint32_t>(vote))
+               : "memory");
+  return count;
+}
+
+// fmaxf and fminf drop a NaN; these keep it.
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+__device__ __forceinline__ float min_or_nan(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+// Good to 1 and 2 units in the last place; results below 2^-126 are zero.
+__device__ __forceinline__ float quick_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ __forceinline__ float quick_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+}  // namespace fcb

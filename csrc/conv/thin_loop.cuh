@@ -1,0 +1,165 @@
+// The main loop of convolutions with at most 16 input channels.
+//
+// The input stands in shared memory as cells: 16 bytes, 8 slots, which hold 8 channels of a pixel,
+// or fewer channels of 2, 4 or 8 adjacent pixels. Cell (r, c) of a plane starts at the pixel that
+// output (r, c) sees first. There is a plane for each 8 channels and each phase of the stride. So
+// what a filter tap sees of 128 consecutive outputs is 128 consecutive cells at a fixed offset: the
+// tensor cores read them in place, and there is no im2col.
+//
+//   shared memory:  header | weights | for each warpgroup: input tile, output staging | maps
+//
+// A block holds the weights of up to 64 output channels. Its warpgroups share nothing else: each
+// walks its own range of output rows, staging a tile, then multiplying and handing over one chunk
+// after another, and they hide each other's waits. Wide images are cut into strips first.
+#pragma once
+
+#include "common/launch.cuh"
+#include "conv/thin_product.cuh"
+#include "conv/thin_weights.cuh"
+#include "conv/thin_write_pixels.cuh"
+#include "conv/thin_write_planes.cuh"
+
+namespace fcb {
+
+constexpr int kThinThreads = ThinTiling::kMaxWarpgroups * kWarpgroupThreads;
+
+template <class T, bool kWgmma>
+class ThinLoop {
+ public:
+  __device__ ThinLoop(const ThinConv& conv, uint4* shared)
+      : channels(conv),
+        conv_(conv),
+        header_(*reinterpret_cast<ThinHeader*>(shared)),
+        weights_(shared + ThinTiling::kHeaderBytes / kVectorBytes),
+        warpgroup_(uniform(threadIdx.x / kWarpgroupThreads)),
+        tile_(area_of(warpgroup_)) {}
+
+  // This warpgroup among all that have the same channels.
+  __device__ int worker() const { return blockIdx.x * conv_.tiling.warpgroups + warpgroup_; }
+
+  template <bool kChannelsLast>
+  __device__ auto writer() const {
+    uint4* staging = tile_ + conv_.tiling.tile_cells;
+    if constexpr (kChannelsLast) {
+      return PixelWriter<T>(conv_, channels, staging, warpgroup_);
+    } else {
+      return PlaneWriter<T>(conv_, channels, staging);
+    }
+  }
+
+  __device__ ThinHeader& header() const { return header_; }
+
+  // Run by the whole block before `run`.
+  __device__ __forceinline__ void prepare() {
+    build_position_maps(conv_.tiling, maps());
+    weights_usable_ = stage_weights<T>(conv_, channels.first, channels.count, header_, weights_);
+  }
+
+  // Calls `epilogue(chunk, accumulators, unscale)` for each chunk, where the thread's channel r has
+  // y = accumulators[r][...] * unscale[r]. An epilogue that writes nothing may take the tiles
+  // backwards, which leaves in the L2 cache what the next kernel reads first.
+  template <bool kBackwards, class Epilogue>
+  __device__ __forceinline__ void run(Epilogue epilogue) const {
+    const ThinTiling& tiling = conv_.tiling;
+    const int height = conv_.shape.out_height, width = conv_.shape.out_width;
+    InputStager<T> stager(conv_, header_, tile_, warpgroup_);
+
+    // The first workers take one row more than the others.
+    const int begin = worker() * tiling.worker_rows + min(worker(), tiling.longer_workers);
+    int rows_left = tiling.worker_rows + (worker() < tiling.longer_workers);
+    // Strips are counted through the batch. Backwards, rows are counted from a strip's bottom.
+    const int first = kBackwards ? begin + rows_left - 1 : begin;
+    int strip = first / height;
+    int row = kBackwards ? height - 1 - first % height : first % height;
+    int run_start = row * width;
+
+    while (rows_left > 0) {
+      if (row == 0) run_start = 0;
+      ThinTile tile;
+      tile.sample = tiling.strips.divide(strip);
+      tile.rows = min(min(tiling.tile_rows, height - row), rows_left);
+      tile.row = kBackwards ? height - row - tile.rows : row;
+      tile.column = (strip - tile.sample * tiling.strips.value) * tiling.strip_width;
+      tile.width = min(tiling.strip_width, width - tile.column);
+      rows_left -= tile.rows;
+      row += tile.rows;
+      if (row == height) row = 0, strip += kBackwards ? -1 : 1;
+
+      const StagedTile staged = stager.stage(tile);
+      const bool usable = __all_sync(~0u, weights_usable_ && staged.usable);
+
+      const int end = (tile.rows - 1) * tiling.pitch.value + tile.width;
+      const bool stops = row == 0 || rows_left == 0;
+      const PositionMap* map = maps();
+      int pixel = tile.row * width + tile.column;
+      for (int position = 0; position < end; position += tiling.chunk_pitch) {
+        Accumulators y;
+        if (!usable) {
+          multiply_plainly<T>(conv_, channels, tile, position, y);
+        } else if constexpr (kWgmma) {
+          multiply_wgmma<T>(tiling, weights_, tile_ + position, y);
+        } else {
+          multiply_mma<T>(tiling, weights_, tile_ + position, y);
+        }
+        ThinChunk chunk{*map, tile.width, tile.sample, pixel, tile.width, 0, true};
+        if (tiling.strips.value > 1) {  // A chunk is one row of the strip.
+          pixel += width;
+        } else {
+          const int next = min(position + ThinTiling::kChunk, end);
+          pixel = tile.row * width + pixels_before(tiling, next);
+          chunk.positions = next - position;
+          chunk.count = pixel - chunk.pixel;
+          chunk.earlier = chunk.pixel - run_start;
+          chunk.ends_run = stops && next == end;
+          ++map;
+        }
+        float unscale[2] = {1, 1};
+        if (kSplit<T> && usable) {
+#pragma unroll
+          for (int r = 0; r < 2; ++r)
+            unscale[r] = staged.unscale * header_.weight_unscale[channels.own + r];
+        }
+        epilogue(chunk, y, unscale);
+      }
+    }
+  }
+
+  const ThinChannels channels;
+
+ private:
+  __device__ uint4* area_of(int warpgroup) const {
+    const ThinTiling& tiling = conv_.tiling;
+    return weights_ + tiling.weight_cells + warpgroup * (tiling.tile_cells + tiling.staging_cells);
+  }
+
+  __device__ PositionMap* maps() const {
+    return reinterpret_cast<PositionMap*>(area_of(conv_.tiling.warpgroups));
+  }
+
+  const ThinConv& conv_;
+  ThinHeader& header_;
+  uint4* const weights_;
+  const int warpgroup_;
+  uint4* const tile_;
+  bool weights_usable_ = false;
+};
+
+// Calls `function(T{}, wgmma, channels_last)`, with the two flags as std::bool_constant.
+template <class Function>
+void with_thin_variant(const ThinConv& conv, Function function) {
+  with_type(conv.dtype, [&](auto element) {
+    with_flag(conv.wgmma, [&](auto wgmma) {
+      with_flag(conv.channels_last,
+                [&](auto channels_last) { function(element, wgmma, channels_last); });
+    });
+  });
+}
+
+template <auto kKernel, class... Args>
+void launch_thin(const Queue& queue, const ThinConv& conv, const Args&... args) {
+  const ThinTiling& tiling = conv.tiling;
+  launch<kKernel>(queue, dim3(tiling.blocks, tiling.channel_tiles),
+                  tiling.warpgroups * kWarpgroupThreads, tiling.shared_bytes(), conv, args...);
+}
+
+}  // namespace fcb

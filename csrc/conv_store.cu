@@ -1,0 +1,101 @@
+// Convolutions whose epilogue gathers the moments of y, and stores y or drops it.
+#include "common/moments.cuh"
+#include "conv/thin_loop.cuh"
+
+namespace fcb {
+namespace {
+
+// Adds the values that `mask` marks, times `unscale`, then moves to the new mean.
+__device__ __forceinline__ Moments add_values(Moments moments, const float (&values)[2 * kPairs],
+                                              float unscale, uint32_t mask) {
+  if (moments.count == 0) {
+#pragma unroll
+    for (int i = 0; i < 2 * kPairs; ++i) {
+      if (mask & 1u << i) moments.pivot = values[i] * unscale;
+    }
+  }
+  float sum[2] = {}, squares[2] = {};  // Two chains hide the adder's latency.
+#pragma unroll
+  for (int i = 0; i < 2 * kPairs; ++i) {
+    if (!(mask & 1u << i)) continue;
+    const float deviation = fmaf(values[i], unscale, -moments.pivot);
+    sum[i % 2] += deviation;
+    squares[i % 2] = fmaf(deviation, deviation, squares[i % 2]);
+  }
+  return recentered({moments.count + __popc(mask), moments.pivot, moments.sum + (sum[0] + sum[1]),
+                     moments.squares + (squares[0] + squares[1])});
+}
+
+// Merges the four lanes that hold a channel; the first of them gets the result.
+__device__ __forceinline__ Moments merge_quad(Moments moments) {
+#pragma unroll
+  for (int distance = 1; distance < 4; distance *= 2) {
+    const auto from_next = [&](float value) { return __shfl_down_sync(~0u, value, distance); };
+    moments = MergeMoments{}(moments, {from_next(moments.count), from_next(moments.pivot),
+                                       from_next(moments.sum), from_next(moments.squares)});
+  }
+  return moments;
+}
+
+// `partials` is [warpgroups of the grid's row][out_channels].
+template <class T, bool kWgmma, bool kStore, bool kChannelsLast>
+__global__ void __launch_bounds__(kThinThreads, 1)
+    thin_moments_kernel(const __grid_constant__ ThinConv conv, Moments* partials) {
+  extern __shared__ __align__(128) uint4 shared[];
+  ThinLoop<T, kWgmma> loop(conv, shared);
+  auto writer = loop.template writer<kChannelsLast>();
+  Moments moments[2] = {};
+  const auto measure = [&](const ThinChunk& chunk, const Accumulators& y,
+                           const float (&unscale)[2]) {
+    const uint32_t mask = chunk.pixel_mask();
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (r < loop.channels.per_thread) moments[r] = add_values(moments[r], y[r], unscale[r], mask);
+    }
+  };
+
+  wait_for_previous_kernel();
+  loop.prepare();
+  loop.template run</*kBackwards=*/!kStore>(
+      [&](const ThinChunk& chunk, Accumulators& y, const float (&unscale)[2]) {
+        if constexpr (kStore) {
+      // The moments are those of y as it is stored, since that is what gets normalised.
+#pragma unroll
+          for (int i = 0; i < 2 * kPairs; ++i) {
+            if constexpr (kSplit<T>) {
+              y[0][i] *= unscale[0], y[1][i] *= unscale[1];
+            } else {
+              const float2 rounded = unpack_pair<T>(pack_pair<T>(y[0][i], y[1][i]));
+              y[0][i] = rounded.x, y[1][i] = rounded.y;
+            }
+          }
+          if (partials) measure(chunk, y, {1, 1});
+          writer.write(chunk, y);
+        } else {
+          measure(chunk, y, unscale);
+        }
+      });
+
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const Moments total = merge_quad(moments[r]);
+    if (partials && loop.channels.has(r) && threadIdx.x % 4 == 0) {
+      partials[int64_t{loop.worker()} * conv.shape.out_channels + loop.channels.index(r)] = total;
+    }
+  }
+}
+
+}  // namespace
+
+void launch_conv_store(const Queue& queue, const ThinConv& conv, Moments* partials) {
+  with_thin_variant(conv, [&](auto element, auto wgmma, auto channels_last) {
+    using T = decltype(element);
+    if (conv.output) {
+      launch_thin<thin_moments_kernel<T, wgmma(), true, channels_last()>>(queue, conv, partials);
+    } else {
+      launch_thin<thin_moments_kernel<T, wgmma(), false, false>>(queue, conv, partials);
+    }
+  });
+}
+
+}  // namespace fcb

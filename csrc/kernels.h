@@ -1,0 +1,77 @@
+// The launchers. Each enqueues its kernels and throws std::runtime_error if CUDA refuses one.
+#pragma once
+
+#include <cstdint>
+
+#include "params.h"
+
+namespace fcb {
+
+struct Queue {
+  void* stream;
+  int32_t device;
+  bool dependent_launch;  // A kernel may be scheduled while the one before it drains.
+};
+
+// conv_eval.cu: output = activation(scale * batch_norm(y)). `follows_merge` says that the last
+// launch was launch_merge, on this convolution's moments.
+void launch_conv_eval(const Queue& queue, const ThinConv& conv, const Normalization& norm,
+                      bool follows_merge);
+
+// conv_eval.cu: output = y - mean, which loses nothing to a large mean when it is rounded.
+void launch_conv_centered(const Queue& queue, const ThinConv& conv, Statistics* statistics);
+
+// conv_store.cu: writes y unless conv.output is null, and its moments unless `partials` is.
+void launch_conv_store(const Queue& queue, const ThinConv& conv, Moments* partials);
+
+// bn_stats.cu. `partials` is [sweep.partials()][channels].
+void launch_moments(const Queue& queue, const Sweep& sweep, const void* y, Moments* partials);
+
+struct RunningUpdate {
+  float momentum;
+  bool cumulative;  // The momentum is 1 / num_batches_tracked.
+  int64_t* num_batches_tracked;
+};
+
+// bn_stats.cu: fills norm.statistics from `partials` and updates the running statistics.
+void launch_merge(const Queue& queue, const Moments* partials, int32_t count, int32_t channels,
+                  const Normalization& norm, const RunningUpdate& update);
+
+// bn_stats.cu: fills norm.statistics from the running statistics.
+void launch_freeze(const Queue& queue, int32_t channels, const Normalization& norm);
+
+struct Apply {
+  Sweep sweep;
+  Normalization norm;
+  const void* y;
+  const void* residual;
+  bool residual_after_activation;
+  Trace trace;
+  void* trace_data;
+  void* output;  // May be y.
+};
+
+// bn_apply.cu
+void launch_apply(const Queue& queue, const Apply& apply);
+
+struct Backward {
+  Sweep sweep;
+  Normalization norm;
+  bool batch_statistics;
+  float inverse_count;  // Of a channel's values.
+  bool centered;        // `y` holds y - mean.
+  const void* y;
+  const void* grad_output;
+  Trace trace;
+  const void* trace_data;
+  void* workspace;
+  // Each of these is null unless it is wanted.
+  void* grad_y;  // May be y.
+  void* grad_residual;
+  Vector grad_bias, grad_bn_weight, grad_bn_bias;
+};
+
+// bn_backward.cu
+void launch_backward(const Queue& queue, const Backward& backward);
+
+}  // namespace fcb

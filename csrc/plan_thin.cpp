@@ -1,0 +1,252 @@
+// Lays the thin-input convolution out in shared memory and picks its tiles.
+#include <algorithm>
+#include <cmath>
+
+#include "plan.h"
+
+namespace fcb {
+namespace {
+
+using Tiling = ThinTiling;
+constexpr int kSlots = Tiling::kSlots;
+constexpr int kChunk = Tiling::kChunk;
+constexpr int64_t kIndexLimit = int64_t{1} << 30;
+
+int parts(const Problem& problem) { return problem.dtype == DType::kFloat32 ? 2 : 1; }
+
+int cell_pixels(const Tiling& tiling) { return kSlots >> tiling.pixel_shift; }
+
+ThinShape narrow(const ConvShape& shape) {
+  const auto size = [](int64_t value) { return static_cast<int32_t>(value); };
+  return {size(shape.batch),         size(shape.in_channels),   size(shape.in_height),
+          size(shape.in_width),      size(shape.out_channels),  size(shape.out_height),
+          size(shape.out_width),     size(shape.kernel_height), size(shape.kernel_width),
+          size(shape.stride_height), size(shape.stride_width),  size(shape.padding_height),
+          size(shape.padding_width)};
+}
+
+// What a cell holds, and the taps that cover the filter, in the order of their input's addresses.
+void lay_out_cells(const ConvShape& shape, Tiling& tiling) {
+  while (tiling.pixel_shift < 3 && (1 << tiling.pixel_shift) < shape.in_channels) {
+    ++tiling.pixel_shift;
+  }
+  const int groups = ceil_div<int>(shape.in_channels, kSlots);
+  for (int slot = 0; slot < kSlots; ++slot) {
+    const int pixel = slot >> tiling.pixel_shift;
+    const int channel = slot - (pixel << tiling.pixel_shift);
+    if (pixel >= shape.kernel_width || channel >= shape.in_channels) continue;
+    for (int group = 0; group < groups; ++group) {
+      if (group * kSlots + channel < shape.in_channels) tiling.slot_mask[group] |= 1u << slot;
+    }
+  }
+
+  tiling.halo_rows = (shape.kernel_height - 1) / shape.stride_height;
+  // A cell of several pixels covers both phases of a stride of 2.
+  const int row_phases = std::min(shape.stride_height, shape.kernel_height);
+  const int column_phases =
+      cell_pixels(tiling) == 1 ? std::min(shape.stride_width, shape.kernel_width) : 1;
+  const int column_step = std::max(cell_pixels(tiling), column_phases);
+  tiling.plane_count = groups * row_phases * column_phases;
+  for (int index = 0; index < tiling.plane_count; ++index) {
+    const Tiling::Tap first{uint8_t(index / column_phases / row_phases),
+                            uint8_t(index / column_phases % row_phases),
+                            uint8_t(index % column_phases), uint8_t(index)};
+    tiling.planes[index] = first;
+    for (Tiling::Tap tap = first; tap.row < shape.kernel_height; tap.row += row_phases) {
+      for (tap.column = first.column; tap.column < shape.kernel_width; tap.column += column_step) {
+        tiling.taps[tiling.tap_count++] = tap;
+      }
+    }
+  }
+}
+
+// The weights stand as: each tap's high part, a tap of zeros, each tap's low part.
+// The input tile stands as: low part, high part.
+void list_steps(const Problem& problem, Tiling& tiling) {
+  const ConvShape& shape = problem.shape;
+  const auto input_cell = [&](int index) -> uint32_t {
+    const Tiling::Tap tap = tiling.taps[index];
+    return tap.plane * tiling.plane_cells + tap.row / shape.stride_height * tiling.pitch.value +
+           tap.column / shape.stride_width;
+  };
+  const auto operand = [](uint32_t first, uint32_t distance) { return first | distance << 16; };
+
+  Tiling::Step* step = tiling.steps;
+  const int taps = tiling.tap_count;
+  // Tensor cores truncate as they accumulate, so the small products, high x low, go first.
+  for (int tap = 0; parts(problem) == 2 && tap < taps; ++tap) {
+    *step++ = {operand(tap * tiling.tap_cells, (taps + 1) * tiling.tap_cells),
+               operand(input_cell(tap), tiling.part_cells)};
+  }
+  const uint32_t high_part = (parts(problem) - 1) * tiling.part_cells;
+  for (int tap = 0; tap < taps; tap += 2) {
+    const uint32_t distance = tap + 1 < taps ? input_cell(tap + 1) - input_cell(tap) : 0;
+    *step++ = {operand(tap * tiling.tap_cells, tiling.tap_cells),
+               operand(high_part + input_cell(tap), distance)};
+  }
+}
+
+void size_channel_tiles(const Problem& problem, int most_channels, bool writes, Tiling& tiling) {
+  const int channels = problem.shape.out_channels;
+  const int bytes = element_bytes(problem.dtype);
+  tiling.channel_tiles = ceil_div(channels, most_channels);
+  tiling.tile_channels = round_up(ceil_div(channels, tiling.channel_tiles), 16);
+  tiling.thread_channels = ceil_div(tiling.tile_channels, 32);
+  tiling.tap_cells = 32 * tiling.thread_channels;
+  // With one channel a thread, the product's unused rows reach a few cells past the last tap.
+  tiling.weight_cells = (parts(problem) * tiling.tap_count + 1) * tiling.tap_cells + 8;
+  tiling.step_count = (parts(problem) - 1) * tiling.tap_count + ceil_div(tiling.tap_count, 2);
+
+  // The pitches spread a warp's stores over the banks. NCHW rows have room for a carried sector.
+  tiling.staging_pitch = problem.channels_last ? tiling.tile_channels + kVectorBytes / bytes
+                                               : kChunk + (bytes == 4 ? 8 : 24);
+  const int staging_rows = problem.channels_last ? kChunk : 32;
+  tiling.staging_cells = writes ? staging_rows * tiling.staging_pitch * bytes / kVectorBytes : 0;
+}
+
+void size_strips(const ConvShape& shape, int most_width, Tiling& tiling) {
+  const int width = shape.out_width;
+  const int strips = ceil_div(width, most_width);
+  tiling.strips = Divisor(strips);
+  tiling.strip_width = strips == 1 ? width : round_up(ceil_div(width, strips), 16);
+  const int last_column = (shape.kernel_width - 1) / cell_pixels(tiling) * cell_pixels(tiling);
+  const int halo = last_column / shape.stride_width;
+  tiling.pitch = Divisor(round_up(tiling.strip_width + halo, 2));
+  tiling.chunk_pitch = strips == 1 ? kChunk : tiling.pitch.value;
+}
+
+int tile_chunks(const Tiling& tiling, int rows) {
+  return ceil_div((rows - 1) * tiling.pitch.value + tiling.strip_width, tiling.chunk_pitch);
+}
+
+void size_tile(const Problem& problem, int rows, Tiling& tiling) {
+  tiling.tile_rows = rows;
+  tiling.map_chunks = tiling.strips.value > 1 ? 1 : tile_chunks(tiling, rows);
+  tiling.plane_cells = (rows + tiling.halo_rows) * tiling.pitch.value;
+  tiling.part_cells = tiling.plane_count * tiling.plane_cells;
+  // The last chunk reads past the last row, into positions that nobody uses.
+  tiling.tile_cells = round_up(parts(problem) * tiling.part_cells + kChunk, 8);
+}
+
+// The time is a soft maximum of a warpgroup's on its own and that of the multiprocessor's busiest
+// unit. The constants are fitted to an H100.
+double estimate_cycles(const Problem& problem, const DeviceFacts& device, bool writes,
+                       const Tiling& tiling) {
+  const ConvShape& shape = problem.shape;
+  const int bytes = element_bytes(problem.dtype);
+  const int64_t own_rows = tiling.worker_rows + (tiling.longer_workers > 0);
+
+  // One warpgroup's work, from the way in which its rows fall into tiles.
+  const int64_t run = std::min(own_rows, shape.out_height);
+  const int64_t full_tiles = run / tiling.tile_rows, rest = run % tiling.tile_rows;
+  const auto per_warpgroup = [&](auto of_tile) {
+    return (full_tiles * of_tile(tiling.tile_rows) + (rest ? of_tile(rest) : 0)) * own_rows / run;
+  };
+  const double chunks =
+      per_warpgroup([&](int rows) -> double { return tile_chunks(tiling, rows); });
+  const double loads = per_warpgroup([&](int rows) -> double {
+    const int bands = ceil_div(rows + tiling.halo_rows, Tiling::kRowsInFlight);
+    return tiling.plane_count * ceil_div(bands * tiling.pitch.value, Tiling::kWarpgroupThreads);
+  });
+  const double tiles = per_warpgroup([](int) { return 1.0; });
+
+  // A scheduler's instructions, as counted in the SASS.
+  const double tensor = chunks * tiling.step_count * (device.wgmma ? 64 : 150);
+  const double instructions = chunks * (90 + 7 * tiling.step_count + (writes ? 100 : 0) +
+                                        tiling.thread_channels * (writes ? 250 : 130)) +
+                              loads * (bytes == 4 ? 440 : 290) + tiles * 150;
+  // The tensor cores take half of the register file's bandwidth while they run.
+  const double compute = std::max(tensor, 0.5 * tensor + 1.35 * instructions);
+  const double row_bytes = 1.0 * shape.out_width / tiling.strips.value * bytes;
+  const bool splits_sectors = !problem.channels_last && tiling.strips.value > 1 &&
+                              shape.out_width * bytes % kSectorBytes != 0;
+  const double written =
+      writes ? tiling.tile_channels * (row_bytes + (splits_sectors ? 400 : 0)) : 0;
+  const double read = shape.in_channels * shape.stride_height * shape.stride_width * row_bytes;
+  // Each further warpgroup scatters the writes over more of DRAM's pages.
+  const double scatter = writes && !problem.channels_last ? 1.1 + 0.04 * tiling.warpgroups : 1;
+  const double memory = own_rows * (read + written) * scatter / kBytesPerSmCycle;
+
+  const double alone = tensor + 3.5 * instructions + 1300 * (loads + tiles);
+  const double together = tiling.warpgroups * std::max(compute, memory);
+  const double waves = ceil_div(tiling.blocks * tiling.channel_tiles, device.multiprocessors);
+  const double set_up =
+      6000 + 400.0 * tiling.tap_count * tiling.thread_channels / tiling.warpgroups;
+  return waves * (set_up + std::pow(std::pow(alone, 4) + std::pow(together, 4), 0.25));
+}
+
+}  // namespace
+
+const char* thin_obstacle(const Problem& problem) {
+  const ConvShape& shape = problem.shape;
+  if (!problem.has_convolution) return "there is no convolution to fuse";
+  if (shape.in_channels > Tiling::kMaxChannels) return "the input has more than 16 channels";
+  if (problem.groups != 1) return "the convolution is grouped";
+  if (problem.dilated) return "the convolution is dilated";
+  if (problem.uneven_padding) return "the padding differs between the two sides";
+  if (std::max(shape.kernel_height, shape.kernel_width) > Tiling::kMaxKernel) {
+    return "the kernel is larger than 7";
+  }
+  if (std::max(shape.stride_height, shape.stride_width) > 2) return "the stride is larger than 2";
+
+  // Offsets inside a sample are 32 bits wide. Backward may be handed a dense copy of the input.
+  const double extent = (shape.in_height + 2.0 * shape.padding_height + 8) *
+                            std::max(shape.input.row, shape.in_width * shape.in_channels) +
+                        (shape.in_width + 2.0 * shape.padding_width + 256) *
+                            std::max(shape.input.column, shape.in_channels);
+  const double rows = 1.0 * shape.batch * shape.out_height * ceil_div<int64_t>(shape.out_width, 32);
+  if (extent >= kIndexLimit || problem.shape.out_pixels() >= kIndexLimit / 4 ||
+      rows >= kIndexLimit || shape.out_channels > 32 * 65535) {
+    return "the tensors are too large for the thin-input kernels' 32-bit indices";
+  }
+  return nullptr;
+}
+
+void set_strides(ThinConv& conv, const Strides& input, const Strides& weight) {
+  conv.shape.input = input;
+  conv.shape.weight = weight;
+  for (int slot = 0; slot < kSlots; ++slot) {
+    const int pixel = slot >> conv.tiling.pixel_shift;
+    const int channel = slot - (pixel << conv.tiling.pixel_shift);
+    conv.tiling.slot_bytes[slot] =
+        (pixel * input.column + channel * input.channel) * element_bytes(conv.dtype);
+  }
+}
+
+std::optional<ThinChoice> plan_thin(const Problem& problem, const DeviceFacts& device,
+                                    bool writes) {
+  const ConvShape& shape = problem.shape;
+  ThinConv conv{problem.dtype, device.wgmma, problem.channels_last, narrow(shape)};
+  Tiling& tiling = conv.tiling;
+  lay_out_cells(shape, tiling);
+
+  constexpr int kMaxWholeWidth = 4096;
+  std::optional<ThinChoice> best;
+  for (const int most_channels : {Tiling::kTileChannels, Tiling::kTileChannels / 2}) {
+    size_channel_tiles(problem, most_channels, writes, tiling);
+    for (const int most_width : {kMaxWholeWidth, kChunk, kChunk / 2, kChunk / 4}) {
+      size_strips(shape, most_width, tiling);
+      if (tiling.strips.value > 1 && most_width > kChunk) continue;
+      const int64_t strip_rows = shape.batch * tiling.strips.value * shape.out_height;
+      for (tiling.warpgroups = Tiling::kMaxWarpgroups; tiling.warpgroups > 0; --tiling.warpgroups) {
+        tiling.blocks = std::clamp<int64_t>(device.multiprocessors / tiling.channel_tiles, 1,
+                                            ceil_div<int64_t>(strip_rows, tiling.warpgroups));
+        tiling.worker_rows = strip_rows / tiling.partials();
+        tiling.longer_workers = strip_rows % tiling.partials();
+        for (int rows = 1; rows <= shape.out_height; ++rows) {
+          size_tile(problem, rows, tiling);
+          if (tiling.shared_bytes() > device.shared_bytes) break;
+          const double cycles = estimate_cycles(problem, device, writes, tiling);
+          if (!best || cycles < best->cycles) best = {conv, cycles};
+        }
+      }
+    }
+  }
+  if (!best) return best;
+  list_steps(problem, best->conv.tiling);
+  set_strides(best->conv, shape.input, shape.weight);
+
+  return best;
+}
+
+}  // namespace fcb

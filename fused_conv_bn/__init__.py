@@ -1,0 +1,7 @@
+"""``activation(scale * batch_norm(conv2d(x)) + residual)`` in as few passes as it can take."""
+
+from fused_conv_bn.functional import batch_norm, explain, forward, use_route
+from fused_conv_bn.modules import ConvBatchNorm2d
+
+__all__ = ["ConvBatchNorm2d", "batch_norm", "explain", "forward", "use_route"]
+__version__ = "0.1.0"

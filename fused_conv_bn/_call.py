@@ -1,0 +1,56 @@
+"""One call's arguments, as every layer of the package passes them on."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor
+
+from fused_conv_bn._activations import Activation
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+Size = int | Sequence[int]
+Pair = tuple[int, int]
+
+
+class Call(NamedTuple):
+    """The arguments of ``forward``. With no ``weight``, ``input`` is the convolution's output."""
+
+    input: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    bn_weight: Tensor | None
+    bn_bias: Tensor | None
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    eps: float
+    scale: float | Tensor
+    training: bool
+    momentum: float | None
+    stride: Size
+    padding: Size | str
+    dilation: Size
+    groups: int
+    activation: Activation
+    residual: Tensor | None
+    residual_after_activation: bool
+    num_batches_tracked: Tensor | None
+    process_group: "ProcessGroup | None"
+
+    def channel_vectors(self) -> dict[str, Tensor]:
+        """The tensors with an entry for each channel that were given, by name."""
+        names = ("bias", "bn_weight", "bn_bias", "running_mean", "running_var")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    def tensors(self) -> list[Tensor]:
+        return [value for value in self if isinstance(value, Tensor)]
+
+
+class Geometry(NamedTuple):
+    """A convolution's options as pairs. Uneven padding has one more at the far side."""
+
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+    uneven_padding: bool
