@@ -1,0 +1,44 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+
+from tests.routes import ALL_ROUTES, KERNEL_ROUTES, THIN_ROUTES
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.generate],  # Every layer drawn is small, and shrinking one takes minutes.
+    suppress_health_check=list(HealthCheck),
+    max_examples=int(os.environ.get("EXAMPLES", 250 if torch.cuda.is_available() else 100)),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("large") and torch.cuda.mem_get_info()[0] < 40 << 30:
+        pytest.skip("needs 40 GB of free GPU memory")
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_without_tf32():
+    torch.manual_seed(0)
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def _route_fixture(routes):
+    marked = [
+        pytest.param(route, id=route.label, marks=[pytest.mark.gpu] * (route.device == "cuda"))
+        for route in routes
+    ]
+    return pytest.fixture(params=marked)(lambda request: request.param)
+
+
+route = _route_fixture(ALL_ROUTES)
+kernel_route = _route_fixture(KERNEL_ROUTES)
+thin_route = _route_fixture(THIN_ROUTES)

@@ -1,0 +1,58 @@
+"""The package as a user meets it: its surface, its binary, its demo and its docs."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fused_conv_bn
+from fused_conv_bn import _C
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT)
+
+
+def test_the_public_names():
+    public = {name for name in vars(fused_conv_bn) if not name.startswith("_")}
+    assert public == {*fused_conv_bn.__all__, "functional", "modules"}
+
+
+def test_the_binary_loads_without_torch():
+    result = python(
+        "-c",
+        "import importlib.util as util\n"
+        f"spec = util.spec_from_file_location('_C', {_C.__file__!r})\n"
+        "spec.loader.exec_module(module := util.module_from_spec(spec))\n"
+        "print(module.describe_build(), 'libtorch' in open('/proc/self/maps').read())",
+    )
+    assert re.fullmatch(r"CUDA \d+\.\d for( sm_\d+)+ False\n", result.stdout), result.stderr
+
+
+def test_demo():
+    result = python("-m", "fused_conv_bn", "--input", "16", "3", "40", "40", "--channels", "16")
+    assert result.returncode == 0, result.stderr
+    routes = re.findall(r"route  (\w+)", result.stdout)
+    if torch.cuda.is_available():
+        assert routes == ["recomputed", "folded"]
+    else:
+        assert routes == ["reference"] * 2 and "No GPU" in result.stdout
+    assert max(map(float, re.findall(r"error  (\S+)", result.stdout))) < 1e-4
+
+
+def test_demo_explains_a_bad_shape():
+    result = python("-m", "fused_conv_bn", "--input", "2", "3", "2", "2")
+    assert result.returncode == 2
+    assert "too small" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_docs_examples_run(page):
+    examples = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    assert examples
+    exec("\n".join(examples), {})
