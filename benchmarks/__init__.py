@@ -1,0 +1,1 @@
+"""Times fused_conv_bn beside PyTorch. Run ``python -m benchmarks --help``."""

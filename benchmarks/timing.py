@@ -1,0 +1,98 @@
+"""Ways to time a callable, in microseconds, and the device's ceilings."""
+
+import functools
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+
+Step = Callable[[], object]
+
+
+def _event_time(step: Step, repeats: int) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(repeats):
+        step()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3 / repeats
+
+
+@functools.cache
+def side_stream() -> torch.cuda.Stream:
+    """Graphs cannot be captured on the default stream, so the benchmarks all run on this one."""
+    return torch.cuda.Stream()
+
+
+def gpu_time(step: Step, calls: int = 4, rounds: int = 5) -> float:
+    """The median over replays of a CUDA graph, so that the host plays no part."""
+    for _ in range(3):
+        step()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(side_stream()):
+        graph.capture_begin()
+        for _ in range(calls):
+            step()
+        graph.capture_end()
+    graph.replay()
+    result = statistics.median(_event_time(graph.replay, 2) for _ in range(rounds)) / calls
+    del graph
+    if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[1] // 2:
+        torch.cuda.empty_cache()
+    return result
+
+
+def wall_time(step: Step, calls: int = 200, rounds: int = 7) -> float:
+    """The median time per call in a plain loop, up to the end of the last call's GPU work."""
+    times = []
+    for _ in range(rounds + 1):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e6 / calls)
+    return statistics.median(times[1:])
+
+
+def kernel_times(step: Step, calls: int = 8) -> dict[str, float]:
+    """Each kernel's median time. One that starts early counts from the end of the one before."""
+    step()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.cuda._sleep(5_000_000)  # The host gets ahead meanwhile.
+        for _ in range(calls):
+            step()
+        torch.cuda.synchronize()
+    events = [event for event in profile.events() if event.device_type.name == "CUDA"]
+    times, previous_end = defaultdict(list), 0.0
+    for event in sorted(events, key=lambda event: event.time_range.end):
+        span = event.time_range
+        if "spin_kernel" not in event.name:
+            times[event.name].append(span.end - max(span.start, previous_end))
+        previous_end = span.end
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+@functools.cache
+def copy_bandwidth() -> float:
+    """Bytes read plus bytes written per microsecond, in a copy of 1 GiB."""
+    source = torch.rand(1 << 28, device="cuda")
+    target = torch.empty_like(source)
+    target.copy_(source)
+    copy = statistics.median(_event_time(lambda: target.copy_(source), 4) for _ in range(5))
+    return 2 * source.nbytes / copy
+
+
+@functools.cache
+def matrix_rate(dtype: torch.dtype) -> float:
+    """Operations per microsecond in a large matrix product; in TF32 for float32, as cuDNN's."""
+    size = 8192
+    matrix = torch.randn(size, size, device="cuda", dtype=dtype)
+    torch.set_float32_matmul_precision("high")
+    rate = 2 * size**3 / gpu_time(lambda: matrix @ matrix, calls=2, rounds=3)
+    torch.set_float32_matmul_precision("highest")
+    return rate
