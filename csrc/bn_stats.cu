@@ -18,7 +18,7 @@ union MomentsShared {
 
 // Each lane starts around its first value and moves to its mean every few steps.
 template <class T, bool kGeneral>
-__global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
+__global__ void __launch_bounds__(Sweep::kThreads, 2 * Sweep::kBlocksPerSm)
     moments_kernel(const __grid_constant__ Sweep sweep, const void* y, Moments* partials) {
   constexpr int kRecenterSteps = 16;
   auto& shared = shared_as<MomentsShared<T>>();

@@ -94,7 +94,6 @@ std::optional<Sweep> plan_sweep(const Problem& problem, const DeviceFacts& devic
   constexpr int32_t kBlockSharedBytes = 60 << 10;
   const int64_t blocks_per_sm =
       std::clamp(device.shared_bytes / kBlockSharedBytes, 1, Sweep::kBlocksPerSm);
-  sweep.least_shared_bytes = device.shared_bytes / (Sweep::kBlocksPerSm + 1) + 1024;
   const int64_t tile_steps = ceil_div<int64_t>(rows * tile.width, sweep.busy_threads);
   sweep.slices =
       choose_slices(sweep.tiles.value, tile_steps, blocks_per_sm * device.multiprocessors);
@@ -102,6 +101,9 @@ std::optional<Sweep> plan_sweep(const Problem& problem, const DeviceFacts& devic
   sweep.stride = Divisor(sweep.slices * sweep.busy_threads);
   sweep.stride_columns = sweep.stride.value % tile.width;
   sweep.stride_vectors = sweep.stride.value / tile.width * sweep.row_vectors + sweep.stride_columns;
+  if (sweep.blocks() <= blocks_per_sm * device.multiprocessors) {
+    sweep.least_shared_bytes = device.shared_bytes / (Sweep::kBlocksPerSm + 1) + 1024;
+  }
   return sweep;
 }
 

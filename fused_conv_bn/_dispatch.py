@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fused_conv_bn import _autograd, _checks, _launch, _planning, _reference
 from fused_conv_bn._call import Call
+from fused_conv_bn._layout import aligned
 from fused_conv_bn._planning import Kernels, Plan
 
 
@@ -40,7 +41,13 @@ def _run_kernels(kernels: Kernels, call: Call) -> Tensor:
     if weight is not None and kernels.route == "library":
         # The bias joins BatchNorm's shift, which saves the pass that would add it.
         input = torch.conv2d(
-            input, weight, None, call.stride, call.padding, call.dilation, call.groups
+            aligned(input),
+            aligned(weight),
+            None,
+            call.stride,
+            call.padding,
+            call.dilation,
+            call.groups,
         )
         weight, owns_input = None, True
         if input.stride() != kernels.strides:  # A back end with its own idea of the layout.

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from fused_conv_bn._call import Call
+from fused_conv_bn._layout import ALIGNMENT
 from fused_conv_bn._planning import Kernels
-
-_ALIGNMENT = 16
 
 
 class Saved(NamedTuple):
@@ -36,7 +35,7 @@ def _new_output(kernels: Kernels, like: Tensor) -> Tensor:
 def _conform(kernels: Kernels, tensor: Tensor) -> Tensor:
     """The tensor itself if the passes can read it, or else a copy that they can."""
     strides, address = tensor.stride(), tensor.data_ptr()
-    if address and address % _ALIGNMENT == 0 and not tensor.is_neg():
+    if address and address % ALIGNMENT == 0 and not tensor.is_neg():
         if strides == kernels.strides or all(
             size == 1 or own == wanted
             for size, own, wanted in zip(kernels.shape, strides, kernels.strides, strict=True)

@@ -1,8 +1,10 @@
-"""Memory formats, as PyTorch reads them from strides."""
+"""Memory formats, as PyTorch reads them from strides, and alignment."""
 
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
+
+ALIGNMENT = 16
 
 
 def memory_format_of(*tensors: Tensor) -> torch.memory_format:
@@ -23,3 +25,9 @@ def dense_strides(shape: tuple[int, ...], memory_format: torch.memory_format) ->
         strides[axis] = size
         size *= shape[axis]
     return tuple(strides)
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if it is a misaligned view, on some of which cuDNN faults."""
+    offset = tensor.storage_offset() if tensor.is_cuda and tensor.layout == torch.strided else 0
+    return tensor.clone() if offset and offset * tensor.element_size() % ALIGNMENT else tensor

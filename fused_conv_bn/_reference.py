@@ -9,7 +9,7 @@ from torch import Tensor
 from fused_conv_bn import _activations, _synchronized
 from fused_conv_bn._activations import Activation
 from fused_conv_bn._call import Call
-from fused_conv_bn._layout import memory_format_of
+from fused_conv_bn._layout import aligned, memory_format_of
 
 _STATE = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -21,6 +21,8 @@ def forward(call: Call) -> Tensor:
 
 def forward_eagerly(call: Call) -> Tensor:
     """Works on copies of the running statistics, so that any failure leaves them as they were."""
+    if call.weight is not None:
+        call = call._replace(input=aligned(call.input), weight=aligned(call.weight))
     originals = {name: getattr(call, name) for name in _STATE if getattr(call, name) is not None}
     copies = {name: tensor.clone() for name, tensor in originals.items()} if call.training else {}
     output = _finish(call, _normalize(call._replace(**copies), _convolve(call), _safe_batch_norm))

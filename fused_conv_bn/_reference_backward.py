@@ -13,6 +13,7 @@ from torch import Tensor
 from fused_conv_bn import _activations
 from fused_conv_bn._activations import Activation
 from fused_conv_bn._call import Geometry
+from fused_conv_bn._layout import aligned
 
 
 class Layer(NamedTuple):
@@ -48,7 +49,17 @@ def convolution_backward(
     stride, padding, dilation, _ = geometry
     wanted = (needs[0], needs[1], False)
     grad_input, grad_weight, _ = torch.ops.aten.convolution_backward.default(
-        grad_y, input, weight, None, stride, padding, dilation, False, (0, 0), 1, wanted
+        grad_y,
+        aligned(input),
+        aligned(weight),
+        None,
+        stride,
+        padding,
+        dilation,
+        False,
+        (0, 0),
+        1,
+        wanted,
     )
     return grad_input, grad_weight
 
@@ -60,7 +71,7 @@ def backward(
     y = layer.input
     if layer.weight is not None and layer.geometry is not None:
         with torch.autocast(y.device.type, enabled=False):
-            y = torch.conv2d(y, layer.weight, None, *layer.geometry[:3])
+            y = torch.conv2d(aligned(y), aligned(layer.weight), None, *layer.geometry[:3])
     y = y.to(torch.promote_types(y.dtype, torch.float32))
     axes, per_channel = [0, *range(2, y.dim())], (-1, *[1] * (y.dim() - 2))
 

@@ -162,7 +162,7 @@ def check(layer, route, prepare=None, differentiate=torch.autograd.grad):
             our_output = fused(ours)
         their_output = pytorch(theirs)
         with torch.no_grad():
-            y = convolve(ours, ours["input"], ours["weight"], ours["bias"])
+            y = convolve(arguments, arguments["input"], arguments["weight"], arguments["bias"])
     for memory_format in (torch.contiguous_format, torch.channels_last)[: 1 + (y.dim() == 4)]:
         if y.is_contiguous(memory_format=memory_format):
             assert our_output.is_contiguous(memory_format=memory_format), "not conv2d's format"

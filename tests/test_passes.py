@@ -95,6 +95,11 @@ def test_views_and_misaligned_storage(route, layout):
         oracle.check(Layer((3, 8, 9, 10), None, **options), route)
 
 
+def test_misaligned_single_row_in_channels_last(route):
+    options = dict(stride=(2, 1), padding=(1, 2), layout="nhwc", misalignment=1)
+    oracle.check(Layer((3, 8, 1, 44), 58, **options), route)
+
+
 def test_strided_parameters_and_statistics(route):
     def prepare(arguments):
         for name in ("bias", "bn_weight", "bn_bias", "running_mean", "running_var"):

@@ -59,7 +59,10 @@ def test_mean_a_thousand_times_the_deviation(kernel_route, source):
 
 
 @modes
-@pytest.mark.parametrize("input_scale, weight_scale", [(1e-20, 1e20), (1e20, 1e-20), (1e6, 1e6)])
+@pytest.mark.parametrize(
+    "input_scale, weight_scale",
+    [(1e-20, 1e20), (1e20, 1e-20), (1e-30, 1e30), (1e30, 1e-30), (1e6, 1e6)],
+)
 def test_magnitudes_far_outside_float16(thin_route, input_scale, weight_scale, training):
     def prepare(arguments):
         arguments["input"] *= input_scale

@@ -33,13 +33,6 @@ __device__ __forceinline__ void copy_vector_async(void* shared, const void* glob
                : "memory");
 }
 
-// Copies the first `bytes` of 16 to shared memory and zeroes the rest.
-__device__ __forceinline__ void copy_vector_async(void* shared, const void* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-               "l"(global), "r"(bytes)
-               : "memory");
-}
-
 __device__ __forceinline__ void copy_word_async(void* shared, const void* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
                : "memory");

@@ -30,6 +30,7 @@ template <class T>
 struct Span {
   uint32_t vector;
   int first, last;
+  int in_tensor;  // Lanes before the tensor's end.
   int step;
   int slot;  // Of the rings.
 
@@ -62,10 +63,13 @@ struct Ring {
   __device__ void fetch(const void* tensor, const Span<T>& span) {
     uint4* slot = &slots[span.slot][threadIdx.x];
     const uint4* address = static_cast<const uint4*>(tensor) + span.vector;
-    if (span.last == kLanes<T>) {
+    if (span.in_tensor == kLanes<T>) {
       copy_vector_async(slot, address);
-    } else {
-      copy_vector_async(slot, address, span.last * sizeof(T));
+      return;
+    }
+#pragma unroll 1
+    for (int lane = 0; lane < span.in_tensor; ++lane) {
+      reinterpret_cast<T*>(slot)[lane] = reinterpret_cast<const T*>(address)[lane];
     }
   }
 
@@ -286,9 +290,9 @@ class Sweeper {
       const int place = cursor.column * kWidth - lead_;
       const int in_tensor = cursor.vector == sweep_.last_vector ? sweep_.last_lanes : kWidth;
       const int in_tile = sweep_.tile_channels * sweep_.inner.value - place;
-      return {cursor.vector, max(-place, 0), min(in_tile, in_tensor)};
+      return {cursor.vector, max(-place, 0), min(in_tile, in_tensor), in_tensor};
     } else {
-      return {cursor.vector, 0, kWidth};
+      return {cursor.vector, 0, kWidth, kWidth};
     }
   }
 

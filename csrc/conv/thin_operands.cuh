@@ -30,9 +30,6 @@ struct alignas(16) ThinHeader {
 };
 static_assert(sizeof(ThinHeader) <= ThinTiling::kHeaderBytes);
 
-// Scales stay between 2^-60 and 2^60, so that the product of two is a float.
-constexpr int kScaleLimit = 60;
-
 __device__ __forceinline__ float power_of_two(int exponent) {
   return __int_as_float((exponent + 127) << 23);
 }
@@ -41,9 +38,9 @@ __device__ __forceinline__ int exponent_of(uint32_t peak) {
   return static_cast<int>(peak >> 23) - 127;
 }
 
-__device__ __forceinline__ int limit_scale(int exponent) {
-  return min(max(exponent, -kScaleLimit), kScaleLimit);
-}
+// The two operands' scales are undone together, by one float. The lower limit keeps that finite; it
+// underflows only where y is below 2^-96.
+__device__ __forceinline__ int limit_scale(int exponent) { return min(max(exponent, -60), 126); }
 
 // Whether a scaled magnitude rounds to a finite float16.
 __device__ __forceinline__ bool fits_half(uint32_t peak) { return peak < __float_as_uint(65504.f); }
