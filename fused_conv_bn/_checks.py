@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fused_conv_bn._call import Call, Geometry, Pair
 
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 _FLOAT_TYPES = (*_HALF_TYPES, torch.float32, torch.float64)
 _OPTIONAL_TENSORS = (

@@ -1,16 +1,16 @@
-"""From a call to its plan: the gate in front of the kernels, and the cache in front of both."""
+"""From a call to its plan, through the gate in front of the kernels."""
 
 import functools
 import math
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd import forward_ad
 
 from fused_conv_bn import _C, _checks
+from fused_conv_bn._cache import SignatureCache
 from fused_conv_bn._call import Call, Geometry
 from fused_conv_bn._layout import dense_strides, memory_format_of
 
@@ -20,7 +20,6 @@ _DTYPES = {
     torch.float16: _C.DType.float16,
     torch.bfloat16: _C.DType.bfloat16,
 }
-_CACHE_LIMIT = 4096
 JIT_TRACING = "torch.jit.trace is tracing"
 _tracing_state = getattr(torch._C, "_get_tracing_state", lambda: None)  # TorchScript is going away.
 
@@ -58,7 +57,6 @@ class Plan:
 
 
 _Planned = tuple[Plan, Kernels | None]
-_cache: dict[tuple[Any, ...], _Planned] = {}
 
 
 def context_obstacle() -> str | None:
@@ -84,54 +82,7 @@ def reference_plan(reason: str) -> Plan:
 
 def plan(call: Call) -> _Planned:
     """Checks and plans a call, or remembers having done so for its signature."""
-    try:
-        key = _signature(call)
-        planned = _cache.get(key)
-    except (AttributeError, IndexError, TypeError, RuntimeError):
-        return _make_plan(call)  # The checks have the words for it, or the gate.
-    if planned is None:
-        if len(_cache) >= _CACHE_LIMIT:
-            _cache.clear()
-        planned = _cache[key] = _make_plan(call)
-    return planned
-
-
-def _size_signature(size: Any) -> tuple[Any, ...]:
-    """With types, since 1.0 and True equal 1 and PyTorch refuses them."""
-    if isinstance(size, (tuple, list)):
-        return *size, type(size[0]), type(size[-1])
-    return size, type(size)
-
-
-def _signature(call: Call) -> tuple[Any, ...]:
-    """All that the checks, the gate and the planner look at."""
-    scale = call.scale if isinstance(call.scale, Tensor) else None
-    return (
-        *[
-            None
-            if t is None
-            else (type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg())
-            for t in (*call[:7], call.residual, call.num_batches_tracked, scale)
-        ],
-        type(call.scale),
-        type(call.eps),
-        type(call.momentum),
-        type(call.process_group),
-        _size_signature(call.stride),
-        _size_signature(call.padding),
-        _size_signature(call.dilation),
-        call.groups,
-        type(call.groups),
-        call.training,
-        type(call.training),
-        call.residual_after_activation,
-        call.activation.name,
-        torch.is_grad_enabled(),
-        torch._C._is_any_autocast_enabled() and _checks.autocast_dtype(call.input.device.type),
-        torch._C._get_cudnn_enabled(),
-        forced_route,
-        allow_wgmma,
-    )
+    return _cache.get(call, (forced_route, allow_wgmma))
 
 
 def _tensor_obstacle(call: Call, checked: _checks.Checked) -> str | None:
@@ -139,7 +90,7 @@ def _tensor_obstacle(call: Call, checked: _checks.Checked) -> str | None:
     if not call.input.is_cuda:
         return f"input is on the {call.input.device.type} device"
     for tensor in call.tensors():
-        if type(tensor) not in (Tensor, nn.Parameter):
+        if type(tensor) not in _checks.PLAIN_TYPES:
             return f"an argument is a {type(tensor).__name__}, a subclass of Tensor"
         if tensor.layout != torch.strided or tensor.is_neg():
             return "an argument is not a plain strided tensor"
@@ -251,3 +202,6 @@ def _make_plan(call: Call) -> _Planned:
         vector_dtypes=tuple(None if vector is None else vector.dtype for vector in vectors),
     )
     return Plan(route, plan.reason), kernels
+
+
+_cache = SignatureCache(_make_plan)

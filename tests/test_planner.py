@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fused_conv_bn import _C, _activations, _checks, _planning
+from fused_conv_bn import _C, _activations, _cache, _checks, _planning
 from fused_conv_bn._call import Call
 from tests.layers import Layer, fused
 from tests.test_random import geometries
@@ -20,10 +20,14 @@ GPUS = {
 }
 
 
+def call_of(arguments):
+    defaults = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "process_group": None}
+    activation = _activations.parse(arguments["activation"])
+    return Call(**{**defaults, **arguments, "activation": activation})
+
+
 def plan(layer, gpu="H100", forced=None):
-    arguments = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, **layer.arguments("meta")}
-    arguments["activation"] = _activations.parse(layer.activation)
-    call = Call(**arguments, process_group=None)
+    call = call_of(layer.arguments("meta"))
     problem = _planning.describe_problem(call, _checks.check(call), layer.layout == "nhwc")
     return _C.Plan(problem, _C.DeviceFacts(0, *GPUS[gpu], False), forced)
 
@@ -112,7 +116,34 @@ def test_a_sweep_has_a_step_for_every_vector(size, layout, dtype):
 
 
 def test_the_plan_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(_planning, "_CACHE_LIMIT", 4)
+    monkeypatch.setattr(_cache, "LIMIT", 4)
     for batch in range(2, 12):
         fused(Layer((batch, 1, 3, 3), 1).arguments("cpu"))
-        assert 0 < len(_planning._cache) <= 4
+        assert 0 < len(_planning._cache.results) <= 4
+
+
+@pytest.mark.parametrize("with_guards", [True, False])
+@pytest.mark.parametrize(
+    "name, change",
+    [
+        ("input", lambda t: t.contiguous(memory_format=torch.channels_last)),
+        ("input", torch._neg_view),
+        ("weight", lambda t: t.detach()),
+        ("bias", lambda t: None),
+        ("bn_bias", lambda t: t.double()),
+        ("running_var", lambda t: t.repeat(2)[::2]),
+        ("residual", lambda t: t.to("meta")),
+        ("scale", lambda t: t[:1]),
+        ("stride", float),
+        ("training", lambda flag: not flag),
+    ],
+)
+def test_the_plan_cache_tells_calls_apart(monkeypatch, with_guards, name, change):
+    if not with_guards:
+        monkeypatch.setattr(_cache, "_TensorGuards", None)
+    cache = _cache.SignatureCache(lambda call: object())
+    first, second = (Layer(residual="before", scale="per_sample").arguments("cpu") for _ in "ab")
+    result = cache.get(call_of(first), ())
+    assert cache.get(call_of(second), ()) is result
+    assert cache.get(call_of({**second, name: change(second[name])}), ()) is not result
+    assert cache.get(call_of(first), ()) is result
