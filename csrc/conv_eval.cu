@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThinThreads, 1)
   ThinLoop<T, kWgmma> loop(conv, shared);
   auto writer = loop.template writer<kChannelsLast>();
 
-  // The merge starts only once the weights have been read before, so it need not be waited for yet.
+  // A merge never writes the weights, and all that came before it is complete.
   if (!options.follows_merge) wait_for_previous_kernel();
   loop.prepare();
   if (options.follows_merge) wait_for_previous_kernel();
@@ -27,8 +27,9 @@ __global__ void __launch_bounds__(kThinThreads, 1)
   float *const means = tables[0], *const gains = tables[1], *const shifts = tables[2];
   if (threadIdx.x < ThinTiling::kTileChannels) {
     Affine affine{};
-    if (threadIdx.x < loop.channels.count)
+    if (threadIdx.x < loop.channels.count) {
       affine = channel_affine(norm, loop.channels.first + threadIdx.x);
+    }
     means[threadIdx.x] = affine.mean;
     gains[threadIdx.x] = options.only_center ? 1 : affine.gain;
     shifts[threadIdx.x] = affine.shift;

@@ -226,8 +226,11 @@ struct ThinTiling {
 
   int32_t partials() const { return blocks * warpgroups; }
   int32_t shared_bytes() const {
-    return kHeaderBytes + kVectorBytes * (weight_cells + warpgroups * (tile_cells + staging_cells) +
-                                          map_chunks * kMapCells);
+    // compute-sanitizer takes wgmma's right operand for one block of two chunks' cells. What
+    // follows the last tile has to be that large.
+    const int32_t tail = map_chunks * kMapCells + (staging_cells < kChunk ? kChunk : 0);
+    return kHeaderBytes +
+           kVectorBytes * (weight_cells + warpgroups * (tile_cells + staging_cells) + tail);
   }
 };
 

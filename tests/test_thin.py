@@ -121,3 +121,14 @@ def test_rgb_stems_take_our_convolution_under_autocast(kernel, channels, trainin
     with torch.autocast("cuda", torch.bfloat16):
         plan = fused_conv_bn.explain(**layer.arguments("cuda"))
     assert plan.route in ("folded", "recomputed", "stored")
+
+
+def test_wgmma_runs_on_hopper_alone_and_can_be_turned_off(thin_route):
+    arguments = Layer(training=False, requires_grad=()).arguments("cuda")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        with thin_route.forced(training=False):
+            fused(arguments)
+        torch.cuda.synchronize()
+    (name,) = (event.name for event in profile.events() if "thin_" in event.name)
+    wgmma = thin_route.wgmma and torch.cuda.get_device_capability() == (9, 0)
+    assert f"<float, {str(wgmma).lower()}," in name

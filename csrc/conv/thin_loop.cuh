@@ -116,8 +116,9 @@ class ThinLoop {
         float unscale[2] = {1, 1};
         if (kSplit<T> && usable) {
 #pragma unroll
-          for (int r = 0; r < 2; ++r)
+          for (int r = 0; r < 2; ++r) {
             unscale[r] = staged.unscale * header_.weight_unscale[channels.own + r];
+          }
         }
         epilogue(chunk, y, unscale);
       }

@@ -65,8 +65,9 @@ __device__ inline bool measure_weights(const ThinConv& conv, const float* filter
   } else if (threadIdx.x < ThinTiling::kTileChannels + 32) {
     const int group = threadIdx.x / kSlots % ThinTiling::kMaxGroups, slot = threadIdx.x % kSlots;
     const float factor = __shfl_sync(~0u, balance, channel_of_slot(conv.tiling, group, slot));
-    if (threadIdx.x % 32 < ThinTiling::kMaxChannels)
+    if (threadIdx.x % 32 < ThinTiling::kMaxChannels) {
       header.slot_balance[group][slot] = quick_reciprocal(factor);
+    }
   }
   return !__syncthreads_or(too_large);
 }

@@ -23,8 +23,9 @@ class PixelWriter {
     sync_warpgroup(warpgroup_);  // The last chunk has left.
     if (channels_.has(0) && channels_.per_thread == 2) {
 #pragma unroll
-      for (int i = 0; i < 2 * kPairs; ++i)
+      for (int i = 0; i < 2 * kPairs; ++i) {
         store_shared(slot(i), pack_pair<T>(values[0][i], values[1][i]));
+      }
     } else if (channels_.has(0)) {
 #pragma unroll
       for (int i = 0; i < 2 * kPairs; ++i) *slot(i) = static_cast<T>(values[0][i]);

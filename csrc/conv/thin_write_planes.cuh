@@ -29,8 +29,9 @@ class PlaneWriter {
       T* first = reinterpret_cast<T*>(run.row + run.first());
       if (conv_.shape.out_width % 2 == 0) {
 #pragma unroll
-        for (int i = 0; i < 2 * kPairs; i += 2)
+        for (int i = 0; i < 2 * kPairs; i += 2) {
           store_shared(first + places[i], pack_pair<T>(values[r][i], values[r][i + 1]));
+        }
       } else {
 #pragma unroll
         for (int i = 0; i < 2 * kPairs; ++i) first[places[i]] = static_cast<T>(values[r][i]);
@@ -38,8 +39,9 @@ class PlaneWriter {
       __syncwarp();
       carry_[r] = reinterpret_cast<const uint2*>(run.row + run.whole_end())[lane()];
       send_whole_sectors(chunk, thread, r);
-      if ((run.earlier_bytes < kSectorBytes || chunk.ends_run) && channels_.has(r))
+      if ((run.earlier_bytes < kSectorBytes || chunk.ends_run) && channels_.has(r)) {
         send_ends(run, chunk.ends_run);
+      }
     }
   }
 
@@ -67,8 +69,8 @@ class PlaneWriter {
     const int64_t first_plane = int64_t{chunk.sample} * conv_.shape.out_channels + channels_.first;
     const T* block_first =
         static_cast<T*>(conv_.output) + first_plane * conv_.shape.out_pixels() + chunk.pixel;
-    const uint32_t channel = quad * channels_.per_thread + r,
-                   plane_bytes = conv_.shape.out_pixels() * kBytes;
+    const uint32_t channel = quad * channels_.per_thread + r;
+    const uint32_t plane_bytes = conv_.shape.out_pixels() * kBytes;
     return {reinterpret_cast<char*>(staging_ + quad * conv_.tiling.staging_pitch),
             reinterpret_cast<uintptr_t>(block_first) + uint64_t{channel} * plane_bytes,
             chunk.count * kBytes, chunk.earlier * kBytes};
@@ -90,8 +92,9 @@ class PlaneWriter {
       uint4 vectors[kLines];
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
-        if (wanted(line))
+        if (wanted(line)) {
           vectors[line] = *reinterpret_cast<const uint4*>(run.row + first + line * kLineBytes);
+        }
       }
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
