@@ -30,8 +30,9 @@ Tile choose_columns(int64_t row_channels, int64_t inner, int64_t lanes) {
     const int64_t tiles = ceil_div(row_channels, channels);
     double score = 1.0 * row_channels / (tiles * channels) * (kThreads / width * width);
     if (tiles > 1) {
-      if (width % 2 != 0) score *= 0.7;  // Two blocks would share a sector,
-      if (width % 8 != 0) score *= 0.9;  // or a cache line.
+      if (width % 2 != 0) score *= 0.7;   // Two blocks would share a sector,
+      if (width % 4 != 0) score *= 0.99;  // the 64 bytes that DRAM moves at once,
+      if (width % 8 != 0) score *= 0.9;   // or a cache line.
       if (width < kWideVectors) score *= 0.5 + 0.5 * width / kWideVectors;
     }
     if (score > best_score) best_score = score, best = {channels, width};

@@ -37,7 +37,7 @@ class ConvBatchNorm2d(nn.Module):
         dilation: int | tuple[int, int] = 1,
         groups: int = 1,
         bias: bool = True,
-        padding_mode: Any = "zeros",
+        padding_mode: str = "zeros",
         eps: float = 1e-5,
         momentum: float | None = 0.1,
         affine: bool = True,
@@ -48,7 +48,7 @@ class ConvBatchNorm2d(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         conv = nn.Conv2d(in_channels, out_channels, kernel_size, stride, padding, dilation, groups,
-                         bias, padding_mode, device, dtype)  # fmt: skip
+                         bias, padding_mode, device, dtype)  # type: ignore[arg-type]  # fmt: skip
         bn = nn.BatchNorm2d(out_channels, eps, momentum, affine, track_running_stats, device, dtype)
         self._assemble(conv, bn, scaling_factor, activation, residual_after_activation)
 

@@ -15,10 +15,10 @@ from tests.layers import STATE, Layer, copied, fused, leaves
 RANKS = 3
 
 
-def check_split(rank, sizes):
+def check_split(rank, sizes, device):
     torch.manual_seed(0)
     layer = Layer((sum(sizes), 3, 3, 3), 5, dtype=torch.float64, activation=nn.SiLU())
-    whole = layer.arguments("cpu")
+    whole = layer.arguments(device)
     own = copied({**whole, "input": whole["input"].split(sizes)[rank]})
     output, expected = (
         fused({**own, "process_group": dist.group.WORLD}),
@@ -35,8 +35,8 @@ def check_split(rank, sizes):
     torch.testing.assert_close([own[name] for name in STATE], [whole[name] for name in STATE])
 
 
-def check_too_few(rank):
-    arguments = Layer((1, 3, 3, 3), 5).arguments("cpu")
+def check_too_few(rank, device):
+    arguments = Layer((1, 3, 3, 3), 5).arguments(device)
     before, input = copied(arguments), arguments["input"]
     arguments["process_group"] = dist.group.WORLD
     with pytest.raises(ValueError, match="more than 1 value"):
@@ -46,18 +46,19 @@ def check_too_few(rank):
     assert all(torch.equal(arguments[name], before[name]) for name in STATE[:2])
 
 
-def worker(rank, address):
+def worker(rank, address, device):
     timeout = datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", address, timeout, world_size=RANKS, rank=rank)
     for sizes in ([2, 2, 2], [1, 3, 0], [0, 0, 4]):
-        check_split(rank, sizes)
-    check_too_few(rank)
+        check_split(rank, sizes, device)
+    check_too_few(rank, device)
     # A group that outlives the interpreter aborts it, and tracebacks keep this one alive.
     gc.collect()
     dist.barrier()
     dist.destroy_process_group()
 
 
-def test_even_uneven_and_empty_ranks(tmp_path, monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_even_uneven_and_empty_ranks(device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(worker, (f"file://{tmp_path}/store",), nprocs=RANKS)
+    torch.multiprocessing.spawn(worker, (f"file://{tmp_path}/store", device), nprocs=RANKS)

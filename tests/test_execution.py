@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -12,7 +13,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import fused_conv_bn
-from fused_conv_bn import ConvBatchNorm2d
+from fused_conv_bn import _C, ConvBatchNorm2d, _planning
+from fused_conv_bn._cache import SignatureCache
 from tests import oracle
 from tests.layers import STATE, Layer, copied, fused
 
@@ -235,3 +237,18 @@ def test_what_the_kernels_cannot_read_takes_the_reference_route(name, change, re
     plan = fused_conv_bn.explain(**arguments)
     assert plan.route == "reference" and reason in plan.reason
     torch.testing.assert_close(fused(arguments), oracle.pytorch(arguments), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.gpu
+def test_a_gpu_that_the_build_cannot_use_warns_once_and_gets_right_results(monkeypatch):
+    monkeypatch.setattr(_C, "inspect_device", mock.Mock(side_effect=RuntimeError("no code")))
+    monkeypatch.setattr(_planning, "_cache", SignatureCache(_planning._make_plan))
+    monkeypatch.setattr(
+        _planning, "_device_facts", functools.cache(_planning._device_facts.__wrapped__)
+    )
+    layer, twin = twins()
+    with pytest.warns(UserWarning, match="no code") as warned:
+        for batch in (2, 3):
+            input = torch.randn(batch, 3, 9, 9, device="cuda")
+            torch.testing.assert_close(layer(input), twin(input))
+    assert len(warned) == 1
