@@ -23,7 +23,6 @@ struct AddPairs {
   __device__ float2 operator()(float2 a, float2 b) const { return {a.x + b.x, a.y + b.y}; }
 };
 
-// The workspace is [channels] corrections, then [partials][channels] sums.
 __device__ float2* corrections_of(const Backward& params) {
   return static_cast<float2*>(params.workspace);
 }
@@ -229,28 +228,33 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
   reader.template run</*kBackwards=*/false>(set_up, write);
 }
 
+bool needs_general(const Backward& backward) {
+  return backward.norm.sample_scale.data || backward.trace == Trace::kPreActivation;
+}
+
 }  // namespace
 
-void launch_backward(const Queue& queue, const Backward& backward) {
-  const Sweep& sweep = backward.sweep;
-  const int bytes = shared_bytes(backward.trace);
-  const bool corrects = backward.batch_statistics && backward.grad_y;
-  const bool needs_general =
-      backward.norm.sample_scale.data || backward.trace == Trace::kPreActivation;
-  with_sweep_variant(sweep, needs_general, [&](auto element, auto general) {
-    using T = decltype(element);
-    if (corrects || backward.grad_bias.data || backward.grad_bn_weight.data ||
-        backward.grad_bn_bias.data) {
-      launch_sweep<sums_kernel<T, general()>>(queue, sweep, bytes, BackwardPass{backward, false});
-      launch<merge_sums_kernel>(queue, sweep.channels.value, kMergeThreads, 0, backward,
-                                sweep.partials());
-    }
-    if (!backward.grad_y && !backward.grad_residual) return;
-    BackwardPass second{backward, corrects};
-    const bool derives_from_y =
-        backward.trace == Trace::kNone && backward.norm.activation != Activation::kNone;
-    if (!corrects && !derives_from_y) second.y = nullptr;
-    launch_sweep<gradient_kernel<T, general()>>(queue, sweep, bytes, second);
+void launch_sums(const Queue& queue, const Backward& backward) {
+  with_sweep_variant(backward.sweep, needs_general(backward), [&](auto element, auto general) {
+    launch_sweep<sums_kernel<decltype(element), general()>>(
+        queue, backward.sweep, shared_bytes(backward.trace), BackwardPass{backward, false});
+  });
+  launch_merge_sums(queue, backward, backward.sweep.partials());
+}
+
+void launch_merge_sums(const Queue& queue, const Backward& backward, int32_t partials) {
+  launch<merge_sums_kernel>(queue, backward.sweep.channels.value, kMergeThreads, 0, backward,
+                            partials);
+}
+
+void launch_gradient(const Queue& queue, const Backward& backward) {
+  BackwardPass pass{backward, backward.batch_statistics && backward.grad_y};
+  const bool derives_from_y =
+      backward.trace == Trace::kNone && backward.norm.activation != Activation::kNone;
+  if (!pass.corrects && !derives_from_y) pass.y = nullptr;
+  with_sweep_variant(backward.sweep, needs_general(backward), [&](auto element, auto general) {
+    launch_sweep<gradient_kernel<decltype(element), general()>>(queue, backward.sweep,
+                                                                shared_bytes(backward.trace), pass);
   });
 }
 

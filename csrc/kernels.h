@@ -64,6 +64,7 @@ struct Backward {
   const void* grad_output;
   Trace trace;
   const void* trace_data;
+  // [channels] corrections, then [partials][channels] sums; each is a pair of floats.
   void* workspace;
   // Each of these is null unless it is wanted.
   void* grad_y;  // May be y.
@@ -71,7 +72,21 @@ struct Backward {
   Vector grad_bias, grad_bn_weight, grad_bn_bias;
 };
 
-// bn_backward.cu
-void launch_backward(const Queue& queue, const Backward& backward);
+// bn_backward.cu: gathers the sums, then calls launch_merge_sums.
+void launch_sums(const Queue& queue, const Backward& backward);
+
+// bn_backward.cu: turns the sums into the corrections and the gradients of the small tensors.
+void launch_merge_sums(const Queue& queue, const Backward& backward, int32_t partials);
+
+// bn_backward.cu: writes grad_y and grad_residual. Batch statistics need the corrections.
+void launch_gradient(const Queue& queue, const Backward& backward);
+
+// The results of a convolution's own backward, which forms grad_y as it goes and never writes it.
+struct ConvGradients {
+  void* input;   // Dense and channels_last. Null unless it is wanted,
+  void* weight;  // and so is this.
+  Strides weight_strides;
+  void* workspace;
+};
 
 }  // namespace fcb

@@ -128,7 +128,10 @@ void run_backward(const Plan& plan, Address stream, Address grad_output, Address
   backward.grad_bias = {pointer(grad_bias), 1, problem.bias.dtype};
   backward.grad_bn_weight = {pointer(grad_bn_weight), 1, problem.bn_weight.dtype};
   backward.grad_bn_bias = {pointer(grad_bn_bias), 1, problem.bn_bias.dtype};
-  launch_backward(queue, backward);
+  if ((problem.batch_statistics && grad_y) || grad_bias || grad_bn_weight || grad_bn_bias) {
+    launch_sums(queue, backward);
+  }
+  if (grad_y || grad_residual) launch_gradient(queue, backward);
 }
 
 }  // namespace fcb
