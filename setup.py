@@ -76,6 +76,7 @@ extension = cpp_extension.CUDAExtension(
         "nvcc": [
             "-std=c++17",
             "-O3",
+            "-DNDEBUG",  # An assert in CuTe is a call, around which ptxas serialises wgmma.
             f"-DFCB_HEADERS={checksum}",
             "-Xcompiler=-fvisibility=hidden",
             *(f"-U__CUDA_NO_{name}__" for name in CONVERSIONS),

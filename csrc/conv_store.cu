@@ -5,38 +5,6 @@
 namespace fcb {
 namespace {
 
-// Adds the values that `mask` marks, times `unscale`, then moves to the new mean.
-__device__ __forceinline__ Moments add_values(Moments moments, const float (&values)[2 * kPairs],
-                                              float unscale, uint32_t mask) {
-  if (moments.count == 0) {
-#pragma unroll
-    for (int i = 0; i < 2 * kPairs; ++i) {
-      if (mask & 1u << i) moments.pivot = values[i] * unscale;
-    }
-  }
-  float sum[2] = {}, squares[2] = {};  // Two chains hide the adder's latency.
-#pragma unroll
-  for (int i = 0; i < 2 * kPairs; ++i) {
-    if (!(mask & 1u << i)) continue;
-    const float deviation = fmaf(values[i], unscale, -moments.pivot);
-    sum[i % 2] += deviation;
-    squares[i % 2] = fmaf(deviation, deviation, squares[i % 2]);
-  }
-  return recentered({moments.count + __popc(mask), moments.pivot, moments.sum + (sum[0] + sum[1]),
-                     moments.squares + (squares[0] + squares[1])});
-}
-
-// Merges the four lanes that hold a channel; the first of them gets the result.
-__device__ __forceinline__ Moments merge_quad(Moments moments) {
-#pragma unroll
-  for (int distance = 1; distance < 4; distance *= 2) {
-    const auto from_next = [&](float value) { return __shfl_down_sync(~0u, value, distance); };
-    moments = MergeMoments{}(moments, {from_next(moments.count), from_next(moments.pivot),
-                                       from_next(moments.sum), from_next(moments.squares)});
-  }
-  return moments;
-}
-
 // `partials` is [warpgroups of the grid's row][out_channels].
 template <class T, bool kWgmma, bool kStore, bool kChannelsLast>
 __global__ void __launch_bounds__(kThinThreads, 1)

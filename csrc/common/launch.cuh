@@ -65,6 +65,12 @@ void with_type(DType dtype, Function function) {
   }
 }
 
+// Calls `function` with a value of the 16-bit type that `dtype` names.
+template <class Function>
+void with_16_bit_type(DType dtype, Function function) {
+  dtype == DType::kFloat16 ? function(__half{}) : function(__nv_bfloat16{});
+}
+
 // Calls `function` with std::true_type or std::false_type.
 template <class Function>
 void with_flag(bool flag, Function function) {

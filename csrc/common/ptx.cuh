@@ -20,6 +20,13 @@ __device__ __forceinline__ uint32_t fresh_thread_index() {
   return index;
 }
 
+// A move that stays in its branch, where the compiler would select among all branches' values.
+__device__ __forceinline__ float copy_of(float value) {
+  float copy;
+  asm volatile("mov.f32 %0, %1;" : "=f"(copy) : "f"(value));
+  return copy;
+}
+
 // Waits until the stream's previous kernel is complete, then lets the next be scheduled.
 __device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
