@@ -1,0 +1,282 @@
+// How the depthwise kernels share out their tensors and stream them through shared memory.
+//
+// A block keeps to one slice of the channels (blockIdx.x) and one strip of the columns (.y), and
+// walks down it. A step is one row of y and `stride` rows of the input. The steps of all samples
+// form one sequence, of which each worker (.z) takes an even share, after repeating the few steps
+// before it that its first rows depend on.
+//
+// A thread keeps to one pair of channels and one run of kRun output columns, so
+// that weights, coefficients and sums stay in registers, and a warp writes a pixel's channels side
+// by side.
+//
+// In shared memory a row is [plane][column], in cells of 16 channels. So a thread's columns are a
+// constant apart however wide the slice is, and its loads need no arithmetic on addresses.
+#pragma once
+
+#include "common/elements.cuh"
+#include "common/launch.cuh"
+#include "common/ptx.cuh"
+#include "conv/depthwise_ptx.cuh"
+#include "depthwise.h"
+
+namespace fcb::depthwise {
+
+using Tiling = DepthwiseTiling;
+constexpr int kRun = Tiling::kRun;
+constexpr int kCellBytes = Tiling::kCellBytes;
+constexpr int kElementBytes = 2;
+constexpr int kPairBytes = 2 * kElementBytes;
+
+__device__ __forceinline__ char* shared_memory() {
+  extern __shared__ __align__(128) uint4 memory[];
+  return reinterpret_cast<char*>(memory);
+}
+
+// A thread's place in its block.
+struct Place {
+  int pairs, runs;  // Of the block.
+  int pair, run;
+
+  __device__ explicit Place(const Tiling& tiling)
+      : pairs(tiling.planes * Tiling::kCellPairs),
+        runs(tiling.runs),
+        pair(threadIdx.x % pairs),
+        run(threadIdx.x / pairs) {}
+
+  // The last slice may reach past the tensor's channels.
+  __device__ int slice_channel() const { return 2 * blockIdx.x * pairs; }
+  __device__ int channel() const { return slice_channel() + 2 * pair; }
+
+  // The address of the thread's channels of a column, in a row at the start of shared memory.
+  __device__ uint32_t address(int pitch, int column, int cell_bytes = kCellBytes) const {
+    const int cell = pair / Tiling::kCellPairs * pitch + column;
+    return pinned(shared_address(shared_memory()) + cell * cell_bytes +
+                  pair % Tiling::kCellPairs * (cell_bytes / Tiling::kCellPairs));
+  }
+};
+
+// This block's row of a table of partial results.
+__device__ __forceinline__ int64_t own_partial() { return blockIdx.z * gridDim.y + blockIdx.y; }
+
+__device__ __forceinline__ bool within(int index, int count) {
+  return static_cast<uint32_t>(index) < static_cast<uint32_t>(count);
+}
+
+__device__ __forceinline__ float2 fma_pairs(float2 a, float2 b, float2 c) {
+  return {fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y)};
+}
+
+// Columns [first, last) of a tensor.
+struct Columns {
+  int first, last;
+
+  __device__ Columns clipped(int width) const { return {max(first, 0), min(last, width)}; }
+  __device__ bool has(int column) const { return column >= first && column < last; }
+
+  // A bit for each of `count` columns, `step` apart from `start` on: whether it is one of these.
+  __device__ uint32_t mask(int start, int count, int step = 1) const {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < count; ++i) bits |= has(start + i * step) << i;
+    return bits;
+  }
+};
+
+template <class T, int kSize>
+__device__ __forceinline__ void load_weights(const DepthwiseConv& conv, const Place& place,
+                                             bool wanted, float2 (&weights)[kSize][kSize]) {
+  const Strides& strides = conv.shape.weight;
+  const auto* filter = static_cast<const uint16_t*>(conv.weight) + place.channel() * strides.outer;
+  wanted &= place.channel() < conv.shape.out_channels;
+#pragma unroll
+  for (int row = 0; row < kSize; ++row) {
+#pragma unroll
+    for (int column = 0; column < kSize; ++column) {
+      const uint16_t* tap = filter + row * strides.row + column * strides.column;
+      weights[row][column] = {unpack_pair<T>(load_or_zero(tap, wanted)).x,
+                              unpack_pair<T>(load_or_zero(tap + strides.outer, wanted)).x};
+    }
+  }
+}
+
+// Reads this thread's channels of consecutive cells.
+template <class T, int kCount>
+__device__ __forceinline__ void read_pairs(uint32_t address, float2 (&pairs)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    pairs[i] = pinned(unpack_pair<T>(load_shared_word(address + i * kCellBytes)));
+  }
+}
+
+// Copies the block's part of a tensor's rows to shared memory. For this the threads line up along
+// the channels in 16-byte vectors, and so cover 4 columns a run in each pass.
+template <int kStride>
+class RowCopier {
+  static constexpr int kVectorPairs = kVectorBytes / kPairBytes;
+  static constexpr int kPasses = kStride * Tiling::kCopiedRun / kVectorPairs;
+
+ public:
+  // Cell 0 of each plane stands for column `origin`. Only `columns` are copied.
+  __device__ RowCopier(const Place& place, int channels, int width, int origin, Columns columns,
+                       int pitch)
+      : pass_columns_(kVectorPairs * place.runs),
+        pixel_bytes_(channels * kElementBytes),
+        row_bytes_(width * pixel_bytes_),
+        cells_{columns.first - origin, columns.last - origin} {
+    const int vectors = place.pairs / kVectorPairs, vector = threadIdx.x % vectors;
+    const int channel = place.slice_channel() + 2 * kVectorPairs * vector;
+    lane_column_ = threadIdx.x / vectors;
+    const int column = columns.first + lane_column_;
+    plane_ = shared_address(shared_memory()) + vector / 2 * pitch * kCellBytes +
+             vector % 2 * kVectorBytes;
+    target_ = pinned(plane_ + (column - origin) * kCellBytes);
+    source_ = pinned(column * pixel_bytes_ + channel * kElementBytes);
+    mask_ = pinned(channel < channels ? columns.mask(column, kPasses, pass_columns_) : 0);
+  }
+
+  // `row` counts through all samples. It goes `offset` bytes into shared memory.
+  __device__ __forceinline__ void copy(const void* tensor, int row, int offset) const {
+    const char* source = advanced(static_cast<const char*>(tensor), row, row_bytes_) + source_;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int columns = pass * pass_columns_;
+      copy_vector_async_if(mask_, pass, target_ + offset + columns * kCellBytes,
+                           pass == 0 ? source : advanced(source, columns, pixel_bytes_));
+    }
+  }
+
+  // Zeros the first `count` cells of every stage's input rows, but for those that get copied.
+  __device__ void clear_padding(const Tiling& tiling, int count) const {
+#pragma unroll 1
+    for (int cell = lane_column_; cell < count; cell += pass_columns_) {
+      if (cells_.has(cell)) continue;
+#pragma unroll 1
+      for (int stage = 0; stage < tiling.stages; ++stage) {
+#pragma unroll
+        for (int r = 0; r < kStride; ++r) {
+          const int row = stage * tiling.stage_bytes + r * tiling.row_bytes(tiling.input_pitch);
+          clear_shared_vector(plane_ + row + cell * kCellBytes);
+        }
+      }
+    }
+  }
+
+ private:
+  const int pass_columns_;
+  const uint32_t pixel_bytes_, row_bytes_;
+  const Columns cells_;
+  int lane_column_;  // Among those of a pass.
+  uint32_t plane_, target_, source_;
+  uint32_t mask_;  // Of the passes.
+};
+
+// Writes this thread's channels of kCount consecutive columns, as far as they are among `columns`.
+template <int kCount>
+class RunWriter {
+ public:
+  __device__ RunWriter(const Place& place, void* tensor, int channels, int width, int first,
+                       Columns columns)
+      : pixel_bytes_(channels * kElementBytes),
+        row_bytes_(width * pixel_bytes_),
+        target_(pinned(static_cast<char*>(tensor) +
+                       (int64_t{first} * channels + place.channel()) * kElementBytes)),
+        mask_(pinned(place.channel() < channels ? columns.mask(first, kCount) : 0)) {}
+
+  __device__ uint32_t mask() const { return mask_; }
+
+  // `row` counts through all samples.
+  __device__ __forceinline__ void write(int row, const uint32_t (&words)[kCount]) const {
+    char* target = advanced(target_, row, row_bytes_);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      store_word_if(mask_, i, i == 0 ? target : advanced(target, i, pixel_bytes_), words[i]);
+    }
+  }
+
+ private:
+  const uint32_t pixel_bytes_, row_bytes_;
+  char* const target_;
+  const uint32_t mask_;
+};
+
+struct Step {
+  int sample;
+  int index;  // In the sample.
+  int turn;   // In the worker's share; negative in the steps that it repeats.
+  int stage;  // Of the ring, as an offset in bytes.
+};
+
+// A worker's way through its steps. `fetch(step)` starts a step's copies, and `consume(step)` uses
+// them once all threads' have arrived.
+class Walk {
+ public:
+  __device__ Walk(const Tiling& tiling, int halo) : tiling_(tiling) {
+    const int worker = blockIdx.z;
+    const int first = worker * tiling.worker_steps + min(worker, tiling.longer_workers);
+    const int sample = first / tiling.sample_steps, index = first - sample * tiling.sample_steps;
+    const int repeated = min(index, halo);
+    ahead_ = behind_ = {sample, index - repeated, -repeated, 0};
+    turns_ = tiling.worker_steps + (worker < tiling.longer_workers);
+  }
+
+  // Fills the ring. The kernel can set itself up while these copies are under way.
+  template <class Fetch>
+  __device__ __forceinline__ void start(Fetch fetch) {
+#pragma unroll 1
+    for (int stage = 1; stage < tiling_.stages; ++stage) request(fetch);
+  }
+
+  // Shared memory is free when this returns.
+  template <class Fetch, class Consume>
+  __device__ __forceinline__ void finish(Fetch fetch, Consume consume) {
+#pragma unroll 1
+    for (; behind_.turn < turns_; advance(behind_)) {
+      tiling_.stages == 2 ? wait_async_copies<0>() : wait_async_copies<1>();
+      __syncthreads();  // This step's stage is full, and the last step's may be filled again.
+      request(fetch);
+      consume(behind_);
+    }
+    __syncthreads();
+  }
+
+ private:
+  __device__ __forceinline__ void advance(Step& step) const {
+    ++step.turn;
+    if (++step.index == tiling_.sample_steps) step.index = 0, ++step.sample;
+    step.stage += tiling_.stage_bytes;
+    if (step.stage == tiling_.stages * tiling_.stage_bytes) step.stage = 0;
+  }
+
+  template <class Fetch>
+  __device__ __forceinline__ void request(Fetch fetch) {
+    if (ahead_.turn < turns_) fetch(ahead_);
+    commit_async_copies();
+    advance(ahead_);
+  }
+
+  const Tiling& tiling_;
+  Step ahead_, behind_;
+  int turns_;
+};
+
+// Calls `function(T{}, size, stride)`, the last two as std::integral_constant.
+template <class Function>
+void with_variant(const DepthwiseConv& conv, Function function) {
+  with_flag(conv.dtype == DType::kFloat16, [&](auto half) {
+    with_flag(conv.filter().size == 3, [&](auto small) {
+      with_flag(conv.filter().stride == 1, [&](auto dense) {
+        function(std::conditional_t<decltype(half)::value, __half, __nv_bfloat16>{},
+                 std::integral_constant<int, decltype(small)::value ? 3 : 5>{},
+                 std::integral_constant<int, decltype(dense)::value ? 1 : 2>{});
+      });
+    });
+  });
+}
+
+template <auto kKernel, class... Args>
+void launch_tiled(const Queue& queue, const Tiling& tiling, const Args&... args) {
+  launch<kKernel>(queue, dim3(tiling.slices, tiling.strips, tiling.workers), tiling.threads(),
+                  tiling.shared_bytes, args...);
+}
+
+}  // namespace fcb::depthwise
