@@ -18,10 +18,11 @@ using Four = std::array<int64_t, 4>;
 
 Strides strides(const Four& four) { return {four[0], four[1], four[2], four[3]}; }
 
-void recompute(const Plan& plan, Address stream, Address input, const Four& input_strides,
-               Address weight, const Four& weight_strides, Address statistics, Address centered) {
-  run_recompute(plan, stream, input, strides(input_strides), weight, strides(weight_strides),
-                statistics, centered);
+Operands operands(Address input, const Four& input_strides, Address weight,
+                  const Four& weight_strides, Address grad_input, Address grad_weight,
+                  const Four& grad_weight_strides) {
+  return {input,      weight,      strides(input_strides),      strides(weight_strides),
+          grad_input, grad_weight, strides(grad_weight_strides)};
 }
 
 void set_output(Problem& problem, const Four& size) {
@@ -32,7 +33,7 @@ void set_output(Problem& problem, const Four& size) {
 
 void set_convolution(Problem& problem, const Four& input_size, const Four& input_strides,
                      const Two& kernel, const Four& weight_strides, const Two& stride,
-                     const Two& padding) {
+                     const Two& padding, const Two& dilation) {
   ConvShape& shape = problem.shape;
   problem.has_convolution = true;
   shape.in_channels = input_size[1], shape.in_height = input_size[2],
@@ -40,6 +41,8 @@ void set_convolution(Problem& problem, const Four& input_size, const Four& input
   shape.kernel_height = kernel[0], shape.kernel_width = kernel[1];
   shape.stride_height = stride[0], shape.stride_width = stride[1];
   shape.padding_height = padding[0], shape.padding_width = padding[1];
+  problem.dilation_height = dilation[0], problem.dilation_width = dilation[1];
+  problem.dilated = dilation != Two{1, 1};
   shape.input = strides(input_strides);
   shape.weight = strides(weight_strides);
 }
@@ -61,9 +64,15 @@ void bind_enums(py::module_& module) {
   py::enum_<Route>(module, "Route")
       .value("folded", Route::kFolded)
       .value("recomputed", Route::kRecomputed)
+      .value("gram", Route::kGram)
       .value("stored", Route::kStored)
       .value("library", Route::kLibrary)
       .value("reference", Route::kReference);
+  py::enum_<Family>(module, "Family")
+      .value("none", Family::kNone)
+      .value("thin", Family::kThin)
+      .value("dense", Family::kDense)
+      .value("depthwise", Family::kDepthwise);
   py::enum_<Trace>(module, "Trace")
       .value("none", Trace::kNone)
       .value("mask", Trace::kMask)
@@ -84,11 +93,12 @@ void bind_problem(py::module_& module) {
       .def("set_convolution", set_convolution)
       .def_readwrite("dtype", &Problem::dtype)
       .def_readwrite("groups", &Problem::groups)
-      .def_readwrite("dilated", &Problem::dilated)
       .def_readwrite("uneven_padding", &Problem::uneven_padding)
       .def_readwrite("channels_last", &Problem::channels_last)
       .def_readwrite("batch_statistics", &Problem::batch_statistics)
       .def_readwrite("needs_grad", &Problem::needs_grad)
+      .def_readwrite("input_needs_grad", &Problem::input_needs_grad)
+      .def_readwrite("has_sample_scale", &Problem::has_sample_scale)
       .def_readwrite("activation", &Problem::activation)
       .def_readwrite("has_residual", &Problem::has_residual)
       .def_readwrite("residual_after_activation", &Problem::residual_after_activation)
@@ -108,6 +118,14 @@ py::dict describe(const ThinTiling& tiling) {
                   "steps"_a = tiling.step_count, "shared_bytes"_a = tiling.shared_bytes());
 }
 
+py::dict describe(const DenseTiling& tiling) {
+  return py::dict("tile_groups"_a = tiling.tile_groups, "bands"_a = tiling.bands,
+                  "passes"_a = tiling.passes, "slices"_a = tiling.slices, "tiles"_a = tiling.tiles,
+                  "tile_chunks"_a = tiling.tile_chunks, "longer_tiles"_a = tiling.longer_tiles,
+                  "stages"_a = tiling.stages, "buffers"_a = tiling.buffers,
+                  "shared_bytes"_a = tiling.shared_bytes());
+}
+
 py::dict describe(const Sweep& sweep) {
   return py::dict("by_plane"_a = sweep.by_plane, "ragged"_a = sweep.ragged,
                   "tiles"_a = sweep.tiles.value, "slices"_a = sweep.slices, "steps"_a = sweep.steps,
@@ -118,9 +136,15 @@ py::dict describe(const Sweep& sweep) {
 void bind_plan(py::module_& module) {
   // A launch blocks while the stream's queue is full.
   const py::call_guard<py::gil_scoped_release> without_gil;
+  py::class_<Operands>(module, "Operands").def(py::init(&operands));
   py::class_<Plan>(module, "Plan")
       .def(py::init(&make_plan))
       .def_readonly("route", &Plan::route)
+      .def_readonly("family", &Plan::family)
+      .def_readonly("padded_group_channels", &Plan::padded_group_channels)
+      .def_readonly("fuses_gradients", &Plan::fuses_gradients)
+      .def_readonly("needs_grad_y", &Plan::needs_grad_y)
+      .def_readonly("statistics_bytes", &Plan::statistics_bytes)
       .def_readonly("reason", &Plan::reason)
       .def_readonly("trace", &Plan::trace)
       .def_readonly("mask_bytes", &Plan::mask_bytes)
@@ -131,8 +155,8 @@ void bind_plan(py::module_& module) {
                              [](const Plan& plan) { return describe(plan.writing.tiling); })
       .def_property_readonly("measuring",
                              [](const Plan& plan) { return describe(plan.measuring.tiling); })
+      .def_property_readonly("dense", [](const Plan& plan) { return describe(plan.dense.tiling); })
       .def("forward", run_forward, without_gil)
-      .def("recompute", recompute, without_gil)
       .def("backward", run_backward, without_gil);
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels.h"
-#include "params.h"
+#include "problem.h"
 
 namespace fcb {
 
@@ -70,6 +70,16 @@ struct DenseConv {
   DenseTiling tiling;
   void* output;
 };
+
+// Why the dense kernels cannot serve the convolution, or null if they may.
+const char* dense_obstacle(const Problem& problem, const DeviceFacts& device);
+
+// The problem's convolution, with no tiling yet.
+DenseConv describe_dense(const Problem& problem);
+
+enum class DenseEpilogue { kPlain, kWithAddend, kMeasuring };
+
+Choice<DenseConv> plan_dense(DenseConv conv, DenseEpilogue epilogue, const DeviceFacts& device);
 
 // A bit for each element, in the threads' own order: [chunk][group][thread of a warpgroup] words.
 constexpr int kBoxMaskBytes = kBoxSize * kBoxSize / 8;

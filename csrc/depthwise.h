@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels.h"
-#include "plan.h"
+#include "problem.h"
 
 namespace fcb {
 

@@ -10,9 +10,12 @@ __global__ void witness_kernel() {}
 }  // namespace
 
 void enter_device(int index) {
+  // A new thread has no context until it sets a device, and tensor maps cannot be made without.
+  thread_local bool has_context = false;
   int current = -1;
   check(cudaGetDevice(&current), "reading the current device");
-  if (current != index) check(cudaSetDevice(index), "setting the device");
+  if (current != index || !has_context) check(cudaSetDevice(index), "setting the device");
+  has_context = true;
 }
 
 DeviceFacts inspect_device(int index) {

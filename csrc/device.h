@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "plan.h"
+#include "problem.h"
 
 namespace fcb {
 

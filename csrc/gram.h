@@ -102,4 +102,17 @@ struct Gram {
   } backward;
 };
 
+// Why the route cannot serve a convolution that the dense kernels can, or null if it may.
+const char* gram_obstacle(const Problem& problem);
+
+// The cycles are those of all its kernels but forward's convolution.
+Choice<Gram> plan_gram(const Problem& problem, const DeviceFacts& device);
+
+void lay_out_gram(Gram& gram, Arena& statistics, Arena& forward, Arena& backward);
+
+// Whether forward leaves the activation's derivative as bits.
+constexpr bool gram_masks(Activation activation) {
+  return activation == Activation::kRelu || activation == Activation::kRelu6;
+}
+
 }  // namespace fcb

@@ -177,7 +177,11 @@ struct ThinTiling {
   static constexpr int kChunk = 128;        // and its N.
   static constexpr int kWarpgroupThreads = 128;
   static constexpr int kMaxWarpgroups = 4;
-  static constexpr int kHeaderBytes = 1536;
+  // Kernels that need more than 128 registers a thread have fewer.
+  static constexpr int kMmaWarpgroups = 3;
+  static constexpr int kSumsWarpgroups = 3;
+  static constexpr int kGradientWarpgroups = 2;
+  static constexpr int kHeaderBytes = 1792;
   static constexpr int kMapCells = 9;  // For each chunk of the position map.
   static constexpr int kRowsInFlight =
       4;  // Cells, one above the other, that a thread loads at once.
@@ -190,6 +194,15 @@ struct ThinTiling {
   // (low half) and how much further the other 8 do (high half): the low word of a wgmma descriptor.
   struct alignas(8) Step {
     uint32_t weights, input;
+  };
+
+  // Consecutive taps of one filter row, whose input is evenly spaced. The weight gradient keeps
+  // 16 sums a thread for each.
+  static constexpr int kRunTaps = 4;
+  static constexpr int kMaxRuns = 7;
+  struct TapRun {
+    int32_t first_tap, taps;
+    uint32_t input, spacing;  // In cells.
   };
 
   int32_t blocks, channel_tiles;  // The grid.
@@ -223,6 +236,8 @@ struct ThinTiling {
   int32_t tap_count, step_count;
   Tap taps[kMaxTaps];
   Step steps[kMaxSteps];
+  int32_t run_count;  // In backward only.
+  TapRun runs[kMaxRuns];
 
   int32_t partials() const { return blocks * warpgroups; }
   int32_t shared_bytes() const {

@@ -1,116 +1,258 @@
-// Chooses the route.
+// Chooses the route: the one whose kernels take the fewest cycles, backward's included.
 #include "plan.h"
 
 #include <algorithm>
+#include <limits>
+
+#include "plan_library.h"
+#include "thin_backward.h"
 
 namespace fcb {
 namespace {
 
-struct Verdict {
-  Route route;
-  std::string reason;
-};
+// Collects the routes that can serve the problem, and why others cannot.
+class Contest {
+ public:
+  Contest(std::optional<Route> forced, const char* no_such_route)
+      : forced_(forced), obstacle_(no_such_route) {}
 
-// Cycles that reading or writing y once takes.
-double pass_cycles(const Problem& problem, const DeviceFacts& device) {
-  const double elements = 1.0 * problem.values_per_channel() * problem.shape.out_channels;
-  return elements * element_bytes(problem.dtype) / (kBytesPerSmCycle * device.multiprocessors);
-}
-
-// Cycles that cuDNN's convolution of a thin input takes.
-double library_convolution_cycles(const Problem& problem, const DeviceFacts& device) {
-  const ConvShape& shape = problem.shape;
-  const double input_bytes = 1.0 * shape.batch * shape.in_channels * shape.in_height *
-                             shape.in_width * element_bytes(problem.dtype);
-  const double memory =
-      pass_cycles(problem, device) + input_bytes / (kBytesPerSmCycle * device.multiprocessors);
-  // It pads a pixel's channels to a vector, and reaches about a quarter of the tensor cores' rate.
-  const int64_t padded_channels =
-      round_up<int64_t>(shape.in_channels, kVectorBytes / element_bytes(problem.dtype));
-  const double products = 1.0 * problem.values_per_channel() *
-                          round_up<int64_t>(shape.out_channels, 32) * padded_channels *
-                          shape.kernel_height * shape.kernel_width;
-  const double products_per_cycle = problem.dtype == DType::kFloat32 ? 256 : 512;
-  // In NCHW it also transposes the input and the output.
-  return std::max(memory, products / (products_per_cycle * device.multiprocessors)) +
-         (problem.channels_last ? 0 : memory);
-}
-
-// Why `route`, one of the thin-input routes, cannot serve a problem that the kernels can.
-const char* route_obstacle(const Problem& problem, Route route) {
-  if (route == Route::kStored) return nullptr;
-  if (problem.has_residual) return "the thin-input kernels add no residual in their epilogue";
-  if (route == Route::kFolded && problem.batch_statistics) {
-    return "batch statistics are not known before the convolution";
-  }
-  if (route == Route::kRecomputed && !problem.batch_statistics) {
-    return "running statistics need no pass to gather them";
-  }
-  return nullptr;
-}
-
-Verdict choose(const Problem& problem, const DeviceFacts& device, const ThinChoice& writing,
-               const ThinChoice& measuring) {
-  // What a call to cuDNN and one more kernel cost on a small problem, the host included.
-  constexpr double kLaunchCycles = 20000;
-  const double pass = pass_cycles(problem, device);
-
-  Verdict verdict{Route::kStored, "thin input: the convolution gathers statistics as it writes"};
-  double cycles = writing.cycles + 2 * pass;
-  if (!route_obstacle(problem, Route::kFolded)) {
-    verdict = {Route::kFolded, "thin input, known statistics: one kernel does it all"};
-    cycles = writing.cycles;
-  } else if (!problem.batch_statistics) {
-    verdict.reason = "thin input with a residual: our convolution, then one pass";
-  } else if (!route_obstacle(problem, Route::kRecomputed)) {
-    // Backward convolves a third time to get y back.
-    const double recomputed = measuring.cycles + (problem.needs_grad ? 2 : 1) * writing.cycles;
-    if (recomputed <= cycles + (problem.needs_grad ? 0 : kLaunchCycles)) {
-      verdict = {Route::kRecomputed,
-                 "thin input: a second convolution costs less than storing the first"};
-      cycles = std::min(cycles, recomputed);
+  // `family` convolves on the route, unless `obstacle` says why it cannot.
+  void enter(Route route, Family family, const char* obstacle, double cycles, const char* reason) {
+    if (forced_ && route != *forced_) return;
+    if (obstacle) {
+      obstacle_ = obstacle;
+    } else if (cycles < cycles_) {
+      route_ = route, family_ = family, cycles_ = cycles, reason_ = reason;
     }
   }
 
-  const double library = library_convolution_cycles(problem, device) +
-                         (problem.batch_statistics ? 3 : 2) * pass + kLaunchCycles;
-  if (library < cycles) return {Route::kLibrary, "cuDNN convolves this shape faster"};
-  return verdict;
+  // None of a family's routes can serve the problem.
+  void rule_out(const char* obstacle) {
+    if (forced_ != Route::kGram) obstacle_ = obstacle;
+    ruled_out_ = obstacle;
+  }
+
+  void decide(Plan& plan, double library_cycles) {
+    enter(Route::kLibrary, Family::kNone, nullptr, library_cycles,
+          ruled_out_ ? ruled_out_ : "cuDNN convolves this shape faster");
+    plan.route = route_, plan.family = family_;
+    plan.reason = !reason_ ? obstacle_ : forced_ ? "forced" : reason_;
+  }
+
+ private:
+  const std::optional<Route> forced_;
+  Route route_ = Route::kReference;
+  Family family_ = Family::kNone;
+  double cycles_ = std::numeric_limits<double>::infinity();
+  const char *reason_ = nullptr, *obstacle_, *ruled_out_ = nullptr;
+};
+
+// What the parts that several routes share take, in cycles.
+struct Costs {
+  double moments, apply;
+  double sums = 0, gradient = 0, library_gradients = 0;  // Zero unless backward follows.
+
+  Costs(const Problem& problem, const DeviceFacts& device) {
+    constexpr double kStartCycles = 4000;
+    const double pass = memory_cycles(problem.output_bytes(), device);
+    moments = problem.batch_statistics ? pass + kStartCycles : 0;
+    apply = (2 + problem.has_residual) * pass + kStartCycles;
+    if (!problem.needs_grad) return;
+    sums = 2 * pass + 2 * kStartCycles;
+    gradient = (3 + problem.has_residual) * pass + kStartCycles;
+    library_gradients = library_backward_cycles(problem, device);
+  }
+
+  double backward() const { return sums + gradient + library_gradients; }
+};
+
+constexpr const char* kStoresReason = "our convolution gathers the statistics as it writes y";
+constexpr const char* kFoldsReason = "the statistics are known, so one kernel does it all";
+
+const char* stored_reason(const Problem& problem) {
+  return problem.batch_statistics ? kStoresReason : "our convolution, then one pass";
 }
 
-// Fills the plan's convolutions, where it has any.
-Verdict plan_route(Plan& plan, std::optional<Route> forced) {
-  const Problem& problem = plan.problem;
-  if (forced == Route::kLibrary) return {Route::kLibrary, "forced"};
-  const Route otherwise = forced ? Route::kReference : Route::kLibrary;
-  if (const char* obstacle = thin_obstacle(problem)) return {otherwise, obstacle};
+const char* folding_obstacle(const Problem& problem, Family family) {
+  if (problem.batch_statistics) return "batch statistics are not known before the convolution";
+  if (family != Family::kThin && problem.needs_grad) return "backward needs y";
+  if (family == Family::kDense) {
+    return problem.has_sample_scale ? "the dense kernels take no scale for each sample" : nullptr;
+  }
+  return problem.has_residual ? "these kernels add no residual in their epilogue" : nullptr;
+}
 
+const char* recomputing_obstacle(const Problem& problem) {
+  if (problem.has_residual) return "these kernels add no residual in their epilogue";
+  return problem.batch_statistics ? nullptr : "running statistics need no pass to gather them";
+}
+
+void enter_thin(Plan& plan, const Costs& costs, Contest& contest) {
+  const Problem& problem = plan.problem;
+  if (const char* obstacle = thin_obstacle(problem)) return contest.rule_out(obstacle);
   const auto writing = plan_thin(problem, plan.device, true);
   const auto measuring = plan_thin(problem, plan.device, false);
-  if (!writing || !measuring) return {otherwise, "the filter does not fit in shared memory"};
-  plan.writing = writing->conv;
-  plan.measuring = measuring->conv;
+  if (!writing || !measuring) return contest.rule_out("the filter does not fit in shared memory");
+  plan.writing = writing->conv, plan.measuring = measuring->conv;
 
-  if (!forced) return choose(problem, plan.device, *writing, *measuring);
-  if (const char* obstacle = route_obstacle(problem, *forced)) return {otherwise, obstacle};
-  return {*forced, "forced"};
+  // With no y, backward convolves again: to write it, or inside each of two passes.
+  double backward = problem.needs_grad ? writing->cycles + costs.backward() : 0;
+  if (problem.needs_grad && !problem.input_needs_grad) {
+    if (const auto differentiating = plan_thin_backward(problem, plan.device)) {
+      plan.differentiating = *differentiating, plan.fuses_gradients = true;
+      backward = 3 * writing->cycles;
+    }
+  }
+  // Without backward, a small problem is better off with one allocation less.
+  const double allocation = problem.needs_grad ? 0 : 16000;
+  contest.enter(Route::kFolded, Family::kThin, folding_obstacle(problem, Family::kThin),
+                writing->cycles + backward, kFoldsReason);
+  contest.enter(Route::kRecomputed, Family::kThin, recomputing_obstacle(problem),
+                measuring->cycles + writing->cycles + backward - allocation,
+                "thin input: a second convolution costs less than storing the first");
+  contest.enter(Route::kStored, Family::kThin, nullptr,
+                writing->cycles + costs.apply + costs.backward(), stored_reason(problem));
+}
+
+Choice<DenseConv> plan_dense_forward(const Plan& plan, Route route) {
+  const Problem& problem = plan.problem;
+  // The Gram route's backward runs it again for a smooth activation's derivative.
+  const bool derives = route == Route::kGram && problem.needs_grad &&
+                       problem.activation != Activation::kNone && !gram_masks(problem.activation);
+  const DenseEpilogue epilogue = route == Route::kStored           ? DenseEpilogue::kMeasuring
+                                 : problem.has_residual || derives ? DenseEpilogue::kWithAddend
+                                                                   : DenseEpilogue::kPlain;
+  auto choice = plan_dense(describe_dense(problem), epilogue, plan.device);
+  if (derives) choice.cycles *= 2;
+  return choice;
+}
+
+void enter_dense(Plan& plan, const Costs& costs, Contest& contest) {
+  const Problem& problem = plan.problem;
+  if (const char* obstacle = dense_obstacle(problem, plan.device)) return contest.rule_out(obstacle);
+  contest.enter(Route::kFolded, Family::kDense, folding_obstacle(problem, Family::kDense),
+                plan_dense_forward(plan, Route::kFolded).cycles, kFoldsReason);
+  contest.enter(Route::kStored, Family::kDense, nullptr,
+                plan_dense_forward(plan, Route::kStored).cycles + costs.apply + costs.backward(),
+                stored_reason(problem));
+}
+
+void enter_gram(Plan& plan, Contest& contest) {
+  const char* obstacle = dense_obstacle(plan.problem, plan.device);
+  if (!obstacle) obstacle = gram_obstacle(plan.problem);
+  double cycles = 0;
+  if (!obstacle) {
+    const auto gram = plan_gram(plan.problem, plan.device);
+    plan.gram = gram.conv;
+    cycles = gram.cycles + plan_dense_forward(plan, Route::kGram).cycles;
+  }
+  contest.enter(Route::kGram, Family::kDense, obstacle, cycles,
+                "1x1: the statistics of y follow from those of the input, so y is never written");
+}
+
+// A residual inside the activation leaves a trace, which the fused backward does not read.
+bool depthwise_fuses_gradients(const Problem& problem) {
+  return !problem.has_residual || problem.residual_after_activation ||
+         problem.activation == Activation::kNone;
+}
+
+void enter_depthwise(Plan& plan, const Costs& costs, Contest& contest) {
+  const Problem& problem = plan.problem;
+  if (const char* obstacle = depthwise_obstacle(problem)) return contest.rule_out(obstacle);
+  plan.depthwise = plan_depthwise(problem, plan.device);
+  const int64_t size = problem.shape.kernel_width;
+  plan.depthwise.shape.weight = {size * size, 1, size, 1};
+  const double forward =
+      5000 + 1.3 * memory_cycles(problem.input_bytes() + problem.output_bytes(), plan.device);
+  const bool fuses = problem.needs_grad && depthwise_fuses_gradients(problem);
+  contest.enter(Route::kFolded, Family::kDepthwise, folding_obstacle(problem, Family::kDepthwise),
+                forward, kFoldsReason);
+  contest.enter(Route::kStored, Family::kDepthwise, nullptr,
+                forward + costs.apply + (fuses ? costs.sums + 2 * forward : costs.backward()),
+                stored_reason(problem));
+}
+
+void choose_route(Plan& plan, std::optional<Route> forced) {
+  const Problem& problem = plan.problem;
+  Contest contest(forced, "only thin inputs are convolved twice");
+  if (!problem.has_convolution) {
+    contest.enter(Route::kGram, Family::kNone, "there is no convolution to fuse", 0, nullptr);
+    contest.rule_out("there is no convolution to fuse");
+    return contest.decide(plan, 0);
+  }
+  const Costs costs(problem, plan.device);
+  if (problem.groups > 1) {
+    enter_depthwise(plan, costs, contest);
+  } else if (problem.shape.in_channels <= ThinTiling::kMaxChannels) {
+    enter_thin(plan, costs, contest);
+  } else {
+    enter_dense(plan, costs, contest);
+  }
+  enter_gram(plan, contest);
+  contest.decide(plan, library_forward_cycles(problem, plan.device) + costs.moments + costs.apply +
+                           costs.backward());
 }
 
 // A residual that went into the activation may be overwritten before backward, so it is not kept.
-Trace choose_trace(const Problem& problem) {
-  if (!problem.needs_grad || !problem.has_residual || problem.residual_after_activation) {
-    return Trace::kNone;
+Trace choose_trace(const Problem& problem, Route route) {
+  if (!problem.needs_grad || problem.activation == Activation::kNone) return Trace::kNone;
+  if (route == Route::kGram && gram_masks(problem.activation)) return Trace::kMask;
+  if (!problem.has_residual || problem.residual_after_activation) return Trace::kNone;
+  const bool masks = route != Route::kGram && problem.activation <= Activation::kLeakyRelu;
+  return masks ? Trace::kMask : Trace::kPreActivation;
+}
+
+void choose_backward(Plan& plan) {
+  const Problem& problem = plan.problem;
+  plan.trace = choose_trace(problem, plan.route);
+  if (plan.family == Family::kDepthwise) {
+    plan.fuses_gradients = depthwise_fuses_gradients(problem);
+  } else if (plan.family != Family::kThin || plan.route == Route::kStored) {
+    plan.fuses_gradients = plan.route == Route::kGram;
   }
-  switch (problem.activation) {
-    case Activation::kNone:
-      return Trace::kNone;
-    case Activation::kRelu:
-    case Activation::kRelu6:
-    case Activation::kLeakyRelu:
-      return Trace::kMask;
-    default:
-      return Trace::kPreActivation;
+  plan.needs_grad_y = !plan.fuses_gradients ||
+                      (plan.route == Route::kGram && problem.activation != Activation::kNone);
+}
+
+int32_t count_partials(const Plan& plan) {
+  if (!plan.problem.batch_statistics) return 0;
+  if (plan.route == Route::kLibrary) return plan.sweep.partials();
+  if (plan.route == Route::kGram) return plan.gram.algebra.in_tiles();
+  if (plan.route == Route::kRecomputed) return plan.measuring.tiling.partials();
+  return plan.family == Family::kThin    ? plan.writing.tiling.partials()
+         : plan.family == Family::kDense ? plan.dense.tiling.partials()
+                                         : plan.depthwise.partials();
+}
+
+void lay_out_memory(Plan& plan) {
+  const int64_t channels = plan.problem.shape.out_channels;
+  const bool gram = plan.route == Route::kGram;
+  const bool thin_backward = plan.fuses_gradients && plan.family == Family::kThin;
+  Arena statistics, forward, backward;
+  statistics.take(channels * sizeof(Statistics));
+  forward.take(channels * plan.partials * sizeof(Moments));
+  const int sums = thin_backward ? plan.differentiating.tiling.partials() : plan.sweep.partials();
+  if (gram) {
+    lay_out_gram(plan.gram, statistics, forward, backward);
+  } else {
+    backward.take(channels * (sums + 1) * 2 * sizeof(float));
+    if (plan.fuses_gradients) {
+      plan.gradients_offset =
+          backward.take(thin_backward ? thin_backward_workspace_bytes(plan.differentiating)
+                                      : plan.depthwise.backward_workspace_bytes());
+    }
   }
+  if (plan.partials && !plan.problem.needs_grad) {
+    plan.statistics_offset = forward.take(statistics.bytes);
+  }
+  plan.statistics_bytes = statistics.bytes;
+  plan.forward_workspace_bytes = forward.bytes;
+  plan.backward_workspace_bytes = backward.bytes;
+
+  if (plan.trace != Trace::kMask) return;
+  const Patches& boxes = plan.gram.gradient.left;
+  plan.mask_bytes = gram ? int64_t{boxes.chunks()} * boxes.groups() * kBoxMaskBytes
+                         : int64_t{plan.sweep.steps} * plan.sweep.blocks() * Sweep::kThreads;
 }
 
 }  // namespace
@@ -125,23 +267,13 @@ Plan make_plan(const Problem& problem, const DeviceFacts& device, std::optional<
     return plan;
   }
   plan.sweep = *sweep;
-  const Verdict verdict = plan_route(plan, forced);
-  plan.route = verdict.route;
-  plan.reason = verdict.reason;
-
-  plan.trace = choose_trace(problem);
-  if (plan.trace == Trace::kMask) {
-    plan.mask_bytes = int64_t{sweep->steps} * sweep->blocks() * Sweep::kThreads;
-  }
-  const int64_t channels = problem.shape.out_channels;
-  if (problem.batch_statistics) {
-    plan.partials = plan.route == Route::kRecomputed ? plan.measuring.tiling.partials()
-                    : plan.route == Route::kStored   ? plan.writing.tiling.partials()
-                                                     : sweep->partials();
-    plan.forward_workspace_bytes =
-        channels * (plan.partials * sizeof(Moments) + sizeof(Statistics));
-  }
-  plan.backward_workspace_bytes = channels * (sweep->partials() + 1) * 2 * sizeof(float);
+  choose_route(plan, forced);
+  if (plan.route == Route::kReference) return plan;
+  if (plan.route == Route::kLibrary) plan.padded_group_channels = padded_group_channels(problem);
+  if (plan.family == Family::kDense) plan.dense = plan_dense_forward(plan, plan.route).conv;
+  choose_backward(plan);
+  plan.partials = count_partials(plan);
+  lay_out_memory(plan);
   return plan;
 }
 

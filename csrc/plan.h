@@ -4,55 +4,45 @@
 #include <optional>
 #include <string>
 
-#include "params.h"
+#include "depthwise.h"
+#include "gram.h"
+#include "problem.h"
 
 namespace fcb {
 
-enum class Route : int32_t { kFolded, kRecomputed, kStored, kLibrary, kReference };
+enum class Route : int32_t { kFolded, kRecomputed, kGram, kStored, kLibrary, kReference };
 
-struct DeviceFacts {
-  int32_t index = 0;
-  int32_t multiprocessors = 0;
-  int32_t shared_bytes = 0;  // The most that one block may have.
-  bool wgmma = false;        // The GPU is a Hopper and the build has sm_90a code.
-  bool dependent_launch = false;
-};
-
-// A call whose arguments Python has checked. With no convolution, `shape` has the output alone.
-struct Problem {
-  DType dtype = DType::kFloat32;
-  bool has_convolution = false;
-  ConvShape shape{};
-  int64_t groups = 1;
-  bool dilated = false;
-  bool uneven_padding = false;
-  bool channels_last = false;
-
-  bool batch_statistics = false;
-  bool needs_grad = false;
-  Activation activation = Activation::kNone;
-  bool has_residual = false;
-  bool residual_after_activation = false;
-
-  // The types and strides of the small tensors; addresses come with each call.
-  Vector bias, bn_weight, bn_bias, running_mean, running_var, sample_scale;
-
-  int64_t values_per_channel() const { return shape.batch * shape.out_pixels(); }
-};
+// Which of our main loops convolves.
+enum class Family : int32_t { kNone, kThin, kDense, kDepthwise };
 
 struct Plan {
   Problem problem;
   DeviceFacts device;
   Route route = Route::kReference;
+  Family family = Family::kNone;
   std::string reason;
 
   Sweep sweep{};
-  ThinConv writing{};    // The convolution that writes y or the output,
-  ThinConv measuring{};  // and the one that only gathers statistics.
+  ThinConv writing{};          // The thin convolution that writes y or the output,
+  ThinConv measuring{};        // the one that only gathers statistics,
+  ThinConv differentiating{};  // and backward's.
+  DenseConv dense{};
+  Gram gram{};
+  DepthwiseConv depthwise{};
+  int32_t padded_group_channels = 0;  // Unless 0, cuDNN gets its groups padded to so many.
+
+  // Backward gives the convolution's gradients. Otherwise it gives grad_y, and cuDNN goes on.
+  bool fuses_gradients = false;
+  bool needs_grad_y = true;  // As a result, or as room for the gradient behind the activation.
 
   int32_t partials = 0;  // Moments per channel that forward merges.
   Trace trace = Trace::kNone;
   int64_t mask_bytes = 0;
+  int64_t statistics_bytes = 0;  // Each channel's Statistics, and what else backward is left.
+
+  // Both workspaces start with the partial results of each channel. These offsets follow.
+  int64_t statistics_offset = 0;  // Forward's, where no backward follows.
+  int64_t gradients_offset = 0;   // ConvGradients::workspace.
   int64_t forward_workspace_bytes = 0;
   int64_t backward_workspace_bytes = 0;
 };
@@ -63,10 +53,7 @@ Plan make_plan(const Problem& problem, const DeviceFacts& device, std::optional<
 // Empty if the tensor is too large for the passes' 32-bit step counters.
 std::optional<Sweep> plan_sweep(const Problem& problem, const DeviceFacts& device);
 
-struct ThinChoice {
-  ThinConv conv;
-  double cycles;  // Estimated, on one multiprocessor.
-};
+using ThinChoice = Choice<ThinConv>;
 
 // Why the thin-input kernels cannot serve the convolution, or null if they may.
 const char* thin_obstacle(const Problem& problem);
@@ -76,8 +63,5 @@ std::optional<ThinChoice> plan_thin(const Problem& problem, const DeviceFacts& d
 
 // Points a planned convolution at tensors of the same sizes and other strides.
 void set_strides(ThinConv& conv, const Strides& input, const Strides& weight);
-
-// Device memory's bandwidth, as the planner's estimates take it.
-constexpr double kBytesPerSmCycle = 14;
 
 }  // namespace fcb

@@ -1,6 +1,7 @@
 // Lays the depthwise kernels out in shared memory and picks their tiles.
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <limits>
 
 #include "depthwise.h"

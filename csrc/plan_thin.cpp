@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "plan.h"
+#include "thin_backward.h"
 
 namespace fcb {
 namespace {
@@ -60,15 +61,17 @@ void lay_out_cells(const ConvShape& shape, Tiling& tiling) {
   }
 }
 
+// Where a tap's input starts in a part of the tile.
+uint32_t input_cell(const ConvShape& shape, const Tiling& tiling, int index) {
+  const Tiling::Tap tap = tiling.taps[index];
+  return tap.plane * tiling.plane_cells + tap.row / shape.stride_height * tiling.pitch.value +
+         tap.column / shape.stride_width;
+}
+
 // The weights stand as: each tap's high part, a tap of zeros, each tap's low part.
 // The input tile stands as: low part, high part.
 void list_steps(const Problem& problem, Tiling& tiling) {
-  const ConvShape& shape = problem.shape;
-  const auto input_cell = [&](int index) -> uint32_t {
-    const Tiling::Tap tap = tiling.taps[index];
-    return tap.plane * tiling.plane_cells + tap.row / shape.stride_height * tiling.pitch.value +
-           tap.column / shape.stride_width;
-  };
+  const auto cell = [&](int tap) { return input_cell(problem.shape, tiling, tap); };
   const auto operand = [](uint32_t first, uint32_t distance) { return first | distance << 16; };
 
   Tiling::Step* step = tiling.steps;
@@ -76,14 +79,38 @@ void list_steps(const Problem& problem, Tiling& tiling) {
   // Tensor cores truncate as they accumulate, so the small products, high x low, go first.
   for (int tap = 0; parts(problem) == 2 && tap < taps; ++tap) {
     *step++ = {operand(tap * tiling.tap_cells, (taps + 1) * tiling.tap_cells),
-               operand(input_cell(tap), tiling.part_cells)};
+               operand(cell(tap), tiling.part_cells)};
   }
   const uint32_t high_part = (parts(problem) - 1) * tiling.part_cells;
   for (int tap = 0; tap < taps; tap += 2) {
-    const uint32_t distance = tap + 1 < taps ? input_cell(tap + 1) - input_cell(tap) : 0;
+    const uint32_t distance = tap + 1 < taps ? cell(tap + 1) - cell(tap) : 0;
     *step++ = {operand(tap * tiling.tap_cells, tiling.tap_cells),
-               operand(high_part + input_cell(tap), distance)};
+               operand(high_part + cell(tap), distance)};
   }
+}
+
+// Returns false if the filter takes more runs than there are registers for.
+bool list_runs(const ConvShape& shape, Tiling& tiling) {
+  Tiling::TapRun* run = nullptr;
+  for (int index = 0; index < tiling.tap_count; ++index) {
+    const Tiling::Tap tap = tiling.taps[index];
+    const bool starts_row = tap.column == tiling.planes[tap.plane].column;
+    const uint32_t cell = input_cell(shape, tiling, index);
+    if (starts_row || run->taps == Tiling::kRunTaps) {
+      if (tiling.run_count == Tiling::kMaxRuns) return false;
+      run = &tiling.runs[tiling.run_count++];
+      *run = {index, 1, cell, 0};
+    } else {
+      run->spacing = (cell - run->input) / run->taps++;
+    }
+  }
+  return true;
+}
+
+// Shares all strips' rows among the warpgroups of a grid row.
+void share_rows(int64_t strip_rows, Tiling& tiling) {
+  tiling.worker_rows = strip_rows / tiling.partials();
+  tiling.longer_workers = strip_rows % tiling.partials();
 }
 
 void size_channel_tiles(const Problem& problem, int most_channels, bool writes, Tiling& tiling) {
@@ -124,8 +151,9 @@ void size_tile(const Problem& problem, int rows, Tiling& tiling) {
   tiling.map_chunks = tiling.strips.value > 1 ? 1 : tile_chunks(tiling, rows);
   tiling.plane_cells = (rows + tiling.halo_rows) * tiling.pitch.value;
   tiling.part_cells = tiling.plane_count * tiling.plane_cells;
-  // The last chunk reads past the last row, into positions that nobody uses.
-  tiling.tile_cells = round_up(parts(problem) * tiling.part_cells + kChunk, 8);
+  // The last chunk reads past the last row, into positions that nobody uses. The taps that a run
+  // lacks lie up to 8 cells further.
+  tiling.tile_cells = round_up(parts(problem) * tiling.part_cells + kChunk + 8, 8);
 }
 
 // The time is a soft maximum of a warpgroup's on its own and that of the multiprocessor's busiest
@@ -175,6 +203,40 @@ double estimate_cycles(const Problem& problem, const DeviceFacts& device, bool w
   return waves * (set_up + std::pow(std::pow(alone, 4) + std::pow(together, 4), 0.25));
 }
 
+std::optional<ThinChoice> choose_tiling(const Problem& problem, const DeviceFacts& device, bool writes, int most_warpgroups) {
+  const ConvShape& shape = problem.shape;
+  ThinConv conv{problem.dtype, device.wgmma, problem.channels_last, narrow(shape)};
+  Tiling& tiling = conv.tiling;
+  lay_out_cells(shape, tiling);
+
+  constexpr int kMaxWholeWidth = 4096;
+  std::optional<ThinChoice> best;
+  for (const int most_channels : {Tiling::kTileChannels, Tiling::kTileChannels / 2}) {
+    size_channel_tiles(problem, most_channels, writes, tiling);
+    for (const int most_width : {kMaxWholeWidth, kChunk, kChunk / 2, kChunk / 4}) {
+      size_strips(shape, most_width, tiling);
+      if (tiling.strips.value > 1 && most_width > kChunk) continue;
+      const int64_t strip_rows = shape.batch * tiling.strips.value * shape.out_height;
+      for (tiling.warpgroups = most_warpgroups; tiling.warpgroups > 0; --tiling.warpgroups) {
+        tiling.blocks = std::clamp<int64_t>(device.multiprocessors / tiling.channel_tiles, 1,
+                                            ceil_div<int64_t>(strip_rows, tiling.warpgroups));
+        share_rows(strip_rows, tiling);
+        for (int rows = 1; rows <= shape.out_height; ++rows) {
+          size_tile(problem, rows, tiling);
+          if (tiling.shared_bytes() > device.shared_bytes) break;
+          const double cycles = estimate_cycles(problem, device, writes, tiling);
+          if (!best || cycles < best->cycles) best = {conv, cycles};
+        }
+      }
+    }
+  }
+  if (!best) return best;
+  list_steps(problem, best->conv.tiling);
+  set_strides(best->conv, shape.input, shape.weight);
+
+  return best;
+}
+
 }  // namespace
 
 const char* thin_obstacle(const Problem& problem) {
@@ -215,38 +277,31 @@ void set_strides(ThinConv& conv, const Strides& input, const Strides& weight) {
 
 std::optional<ThinChoice> plan_thin(const Problem& problem, const DeviceFacts& device,
                                     bool writes) {
-  const ConvShape& shape = problem.shape;
-  ThinConv conv{problem.dtype, device.wgmma, problem.channels_last, narrow(shape)};
-  Tiling& tiling = conv.tiling;
-  lay_out_cells(shape, tiling);
+  return choose_tiling(problem, device, writes, device.wgmma ? Tiling::kMaxWarpgroups : Tiling::kMmaWarpgroups);
+}
 
-  constexpr int kMaxWholeWidth = 4096;
-  std::optional<ThinChoice> best;
-  for (const int most_channels : {Tiling::kTileChannels, Tiling::kTileChannels / 2}) {
-    size_channel_tiles(problem, most_channels, writes, tiling);
-    for (const int most_width : {kMaxWholeWidth, kChunk, kChunk / 2, kChunk / 4}) {
-      size_strips(shape, most_width, tiling);
-      if (tiling.strips.value > 1 && most_width > kChunk) continue;
-      const int64_t strip_rows = shape.batch * tiling.strips.value * shape.out_height;
-      for (tiling.warpgroups = Tiling::kMaxWarpgroups; tiling.warpgroups > 0; --tiling.warpgroups) {
-        tiling.blocks = std::clamp<int64_t>(device.multiprocessors / tiling.channel_tiles, 1,
-                                            ceil_div<int64_t>(strip_rows, tiling.warpgroups));
-        tiling.worker_rows = strip_rows / tiling.partials();
-        tiling.longer_workers = strip_rows % tiling.partials();
-        for (int rows = 1; rows <= shape.out_height; ++rows) {
-          size_tile(problem, rows, tiling);
-          if (tiling.shared_bytes() > device.shared_bytes) break;
-          const double cycles = estimate_cycles(problem, device, writes, tiling);
-          if (!best || cycles < best->cycles) best = {conv, cycles};
-        }
-      }
-    }
+// The first pass reads what a writing convolution writes, at about the same cost.
+std::optional<ThinConv> plan_thin_backward(const Problem& problem, const DeviceFacts& device) {
+  if (thin_obstacle(problem) || problem.has_residual || problem.dtype == DType::kFloat32 ||
+      !problem.channels_last || problem.shape.out_channels % kSlots != 0 || problem.values_per_channel() >= kIndexLimit) {
+    return std::nullopt;
   }
-  if (!best) return best;
-  list_steps(problem, best->conv.tiling);
-  set_strides(best->conv, shape.input, shape.weight);
+  auto choice = choose_tiling(problem, device, /*writes=*/true, Tiling::kSumsWarpgroups);
+  if (!choice || !list_runs(problem.shape, choice->conv.tiling)) return std::nullopt;
+  return choice->conv;
+}
 
-  return best;
+ThinConv for_weight_gradient(ThinConv conv) {
+  Tiling& tiling = conv.tiling;
+  tiling.warpgroups = std::min(tiling.warpgroups, Tiling::kGradientWarpgroups);
+  share_rows(int64_t{conv.shape.batch} * tiling.strips.value * conv.shape.out_height, tiling);
+  return conv;
+}
+
+int64_t thin_backward_workspace_bytes(const ThinConv& conv) {
+  const Tiling tiling = for_weight_gradient(conv).tiling;
+  const int64_t tap_bytes = Tiling::kTileChannels * kSlots * sizeof(float);
+  return tap_bytes * tiling.tap_count * tiling.partials() * tiling.channel_tiles;
 }
 
 }  // namespace fcb

@@ -19,9 +19,16 @@ class Activation(enum.Enum):
 class Route(enum.Enum):
     folded = ...
     recomputed = ...
+    gram = ...
     stored = ...
     library = ...
     reference = ...
+
+class Family(enum.Enum):
+    none = ...
+    thin = ...
+    dense = ...
+    depthwise = ...
 
 class Trace(enum.Enum):
     none = ...
@@ -45,11 +52,12 @@ class Vector:
 class Problem:
     dtype: DType
     groups: int
-    dilated: bool
     uneven_padding: bool
     channels_last: bool
     batch_statistics: bool
     needs_grad: bool
+    input_needs_grad: bool
+    has_sample_scale: bool
     activation: Activation
     has_residual: bool
     residual_after_activation: bool
@@ -68,11 +76,20 @@ class Problem:
         weight_strides: Sequence[int],
         stride: Sequence[int],
         padding: Sequence[int],
+        dilation: Sequence[int],
         /,
     ) -> None: ...
 
+class Operands:
+    def __init__(self, *arguments: int | Sequence[int]) -> None: ...
+
 class Plan:
     route: Route
+    family: Family
+    padded_group_channels: int
+    fuses_gradients: bool
+    needs_grad_y: bool
+    statistics_bytes: int
     reason: str
     trace: Trace
     mask_bytes: int
@@ -81,11 +98,11 @@ class Plan:
     sweep: dict[str, int]
     writing: dict[str, int]
     measuring: dict[str, int]
+    dense: dict[str, int]
     def __init__(self, problem: Problem, device: DeviceFacts, forced: Route | None, /) -> None: ...
-    # csrc/run.h names the arguments of these three.
+    # csrc/run.h names the arguments of these two.
     def forward(self, *arguments: float | None) -> None: ...
-    def recompute(self, *arguments: int | Sequence[int]) -> None: ...
-    def backward(self, *arguments: float) -> None: ...
+    def backward(self, *arguments: float | Operands | None) -> None: ...
 
 def inspect_device(index: int, /) -> DeviceFacts: ...
 def describe_build() -> str: ...

@@ -9,7 +9,7 @@ from fused_conv_bn import _activations, _launch, _reference_backward
 from fused_conv_bn._call import Call
 from fused_conv_bn._launch import Saved
 from fused_conv_bn._planning import Kernels, context_obstacle
-from fused_conv_bn._reference_backward import Gradients, Layer
+from fused_conv_bn._reference_backward import Layer
 
 
 class FusedLayer(torch.autograd.Function):
@@ -31,7 +31,7 @@ class FusedLayer(torch.autograd.Function):
         call: Call,
         kernels: Kernels,
     ) -> Tensor | tuple[Tensor, Tensor | None]:
-        output, y, trace, statistics = _launch.forward(kernels, call, input, False)
+        output, y, trace, statistics = _launch.forward(kernels, call, input, weight, False)
         scale = call.scale
         sample_scale, scale = (scale, 1.0) if isinstance(scale, Tensor) else (None, scale)
         if call.training or not ctx.needs_input_grad[2]:
@@ -55,7 +55,7 @@ class FusedLayer(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         saved = _restore(ctx)
         if grad_output is None:
-            grad_output = saved.input.new_zeros(()).expand(ctx.kernels.shape)
+            grad_output = saved.input.new_zeros(()).expand(ctx.kernels.output.shape)
         plain = type(grad_output) is Tensor and torch._C._has_storage(grad_output)
         if plain and grad_z is None and not torch.is_grad_enabled() and not context_obstacle():
             return *_fused_backward(ctx, saved, grad_output), None, None
@@ -81,25 +81,20 @@ def _restore(ctx: Any) -> Saved:
     return saved
 
 
-def _fused_backward(ctx: Any, saved: Saved, grad_output: Tensor) -> Gradients:
+def _fused_backward(ctx: Any, saved: Saved, grad_output: Tensor) -> list[Tensor | None]:
     kernels, needs = ctx.kernels, ctx.needs_input_grad
     _, _, scale, activation = ctx.options
     # Where no activation stands between, the residual's gradient is the output's.
-    masks_residual = kernels.trace != "none"
-    wanted = (needs[0] or needs[1], *needs[2:5], needs[5] and masks_residual)
-    grad_y, grad_bias, grad_bn_weight, grad_bn_bias, grad_residual = _launch.backward(
-        kernels, saved, grad_output, scale, activation.slope, wanted
-    )
-    grad_input, grad_weight = grad_y, None
-    if saved.weight is not None and grad_y is not None:
-        grad_input, grad_weight = _reference_backward.convolution_backward(
-            grad_y, saved.input, saved.weight, kernels.geometry, needs
+    masks_residual = kernels.trace != "none" and not ctx.residual_after_activation
+    wanted = (*needs[:5], needs[5] and masks_residual)
+    gradients = _launch.backward(kernels, saved, grad_output, scale, activation.slope, wanted)
+    if saved.weight is not None and gradients[0] is not None and not kernels.fuses_gradients:
+        gradients[:2] = _reference_backward.convolution_backward(
+            gradients[0], saved.input, saved.weight, kernels.geometry, needs
         )
     if needs[5] and not masks_residual:
-        grad_residual = grad_output
-    return Gradients(
-        grad_input, grad_weight, grad_bias, grad_bn_weight, grad_bn_bias, grad_residual
-    )
+        gradients[5] = grad_output
+    return gradients
 
 
 def _layer(ctx: Any, saved: Saved) -> Layer:
@@ -109,8 +104,8 @@ def _layer(ctx: Any, saved: Saved) -> Layer:
     if kernels.trace == "mask":
         # Only the kernels know the mask's order: have them apply it to ones.
         with torch.no_grad(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
-            ones = saved.input.new_ones(()).expand(kernels.shape)
-            only_last = (False, False, False, False, True)
+            ones = saved.input.new_ones(()).expand(kernels.output.shape)
+            only_last = (*[False] * 5, True)
             passes = _launch.backward(kernels, saved, ones, scale, 0.0, only_last)[-1]
         assert passes is not None
         derivative = _activations.derivative(activation, passes.float())

@@ -53,4 +53,5 @@ class Geometry(NamedTuple):
     stride: Pair
     padding: Pair
     dilation: Pair
+    groups: int
     uneven_padding: bool

@@ -128,15 +128,15 @@ def _geometry(call: Call, kernel: Sequence[int]) -> Geometry:
     stride = _pair("stride", call.stride, 1)
     dilation = _pair("dilation", call.dilation, 1)
     if not isinstance(call.padding, str):
-        return Geometry(stride, _pair("padding", call.padding, 0), dilation, False)
+        return Geometry(stride, _pair("padding", call.padding, 0), dilation, call.groups, False)
     if call.padding == "valid":
-        return Geometry(stride, (0, 0), dilation, False)
+        return Geometry(stride, (0, 0), dilation, call.groups, False)
     if call.padding != "same":
         raise RuntimeError(f"padding must be 'same', 'valid' or sizes, but got {call.padding!r}")
     if stride != (1, 1):
         raise RuntimeError(f"padding='same' needs stride 1, but stride is {call.stride!r}")
     rows, columns = dilation[0] * (kernel[0] - 1), dilation[1] * (kernel[1] - 1)
-    return Geometry(stride, (rows // 2, columns // 2), dilation, rows % 2 + columns % 2 > 0)
+    return Geometry(stride, (rows // 2, columns // 2), dilation, call.groups, rows % 2 + columns % 2 > 0)
 
 
 def _check_device(name: str, tensor: Tensor, input: Tensor) -> None:

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from fused_conv_bn import _autograd, _checks, _launch, _planning, _reference
+from fused_conv_bn import _autograd, _checks, _launch, _library, _planning, _reference
 from fused_conv_bn._call import Call
-from fused_conv_bn._layout import aligned
 from fused_conv_bn._planning import Kernels, Plan
 
 
@@ -39,27 +38,20 @@ def _run_kernels(kernels: Kernels, call: Call) -> Tensor:
     input, weight, residual = call.input, call.weight, call.residual
     owns_input = False
     if weight is not None and kernels.route == "library":
-        # The bias joins BatchNorm's shift, which saves the pass that would add it.
-        input = torch.conv2d(
-            aligned(input),
-            aligned(weight),
-            None,
-            call.stride,
-            call.padding,
-            call.dilation,
-            call.groups,
-        )
-        weight, owns_input = None, True
-        if input.stride() != kernels.strides:  # A back end with its own idea of the layout.
+        input, weight, owns_input = _library.convolve(kernels, call, weight), None, True
+        if input.stride() != kernels.output.strides:  # A back end with its own idea of the layout.
             return run(call._replace(input=input, weight=None))
     elif weight is not None and kernels.needs_casts:
-        return run(call._replace(input=input.to(kernels.dtype), weight=weight.to(kernels.dtype)))
+        if kernels.family == "thin":  # Its plan depends on the strides, which a cast may change.
+            return run(call._replace(input=input.to(kernels.dtype), weight=weight.to(kernels.dtype)))
+        input = input.to(kernels.dtype, memory_format=torch.channels_last)
+        weight = weight.to(kernels.dtype, memory_format=torch.channels_last)
     if residual is not None and residual.dtype != kernels.dtype:
         residual = residual.to(kernels.dtype)
         call = call._replace(residual=residual)
 
     if not kernels.needs_grad:
-        return _launch.forward(kernels, call, input, owns_input)[0]
+        return _launch.forward(kernels, call, input, weight, owns_input)[0]
     outputs = _autograd.apply(
         input, weight, call.bias, call.bn_weight, call.bn_bias, residual, call, kernels
     )

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from fused_conv_bn import _C, _checks
 from fused_conv_bn._cache import SignatureCache
 from fused_conv_bn._call import Call, Geometry
-from fused_conv_bn._layout import dense_strides, memory_format_of
+from fused_conv_bn._layout import Layout, dense_layout, memory_format_of
 
 ROUTES = tuple(_C.Route.__members__)
 _DTYPES = {
@@ -33,13 +33,18 @@ class Kernels:
 
     plan: _C.Plan
     route: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    family: str
+    output: Layout
+    # Of input and weight as their gradients have them. Only the thin family reads any other.
+    operands: tuple[Layout, ...]
     dtype: torch.dtype
     device: int
     geometry: Geometry | None
     needs_grad: bool
     needs_casts: bool  # Autocast would cast the input or the weight.
+    padded_group_channels: int
+    fuses_gradients: bool
+    needs_grad_y: bool
     trace: str
     mask_bytes: int
     forward_workspace_bytes: int
@@ -139,22 +144,22 @@ def describe_problem(call: Call, checked: _checks.Checked, channels_last: bool) 
     batch, channels, *image = checked.shape
     problem.set_output((batch, channels, math.prod(image[:-1]), math.prod(image[-1:])))
     if call.weight is not None and checked.geometry is not None:
-        stride, padding, dilation, problem.uneven_padding = checked.geometry
+        stride, padding, dilation, problem.groups, problem.uneven_padding = checked.geometry
         input, weight = call.input, call.weight
         problem.set_convolution(
-            input.shape, input.stride(), weight.shape[2:], weight.stride(), stride, padding
+            input.shape, input.stride(), weight.shape[2:], weight.stride(), stride, padding, dilation
         )
-        problem.groups = call.groups
-        problem.dilated = dilation != (1, 1)
     problem.channels_last = channels_last
     problem.batch_statistics = call.training
     problem.needs_grad = torch.is_grad_enabled() and any(t.requires_grad for t in call.tensors())
+    problem.input_needs_grad = problem.needs_grad and call.input.requires_grad
     problem.activation = _C.Activation.__members__[call.activation.name]
     problem.has_residual = call.residual is not None
     problem.residual_after_activation = call.residual_after_activation
     vectors = call.channel_vectors()
     if isinstance(call.scale, Tensor):
         vectors["sample_scale"] = call.scale
+        problem.has_sample_scale = True
     for name, vector in vectors.items():
         setattr(problem, name, _C.Vector(_DTYPES[vector.dtype], vector.stride(0)))
     return problem
@@ -178,7 +183,7 @@ def _make_plan(call: Call) -> _Planned:
     memory_format = _output_format(call)
     problem = describe_problem(call, checked, memory_format != torch.contiguous_format)
     plan = _C.Plan(problem, facts, _C.Route.__members__[forced_route] if forced_route else None)
-    route = plan.route.name
+    route, family = plan.route.name, plan.family.name
     if route == "reference":
         return reference_plan(plan.reason), None
     operands = [call.input] if call.weight is None else [call.input, call.weight]
@@ -186,19 +191,26 @@ def _make_plan(call: Call) -> _Planned:
     kernels = Kernels(
         plan=plan,
         route=route,
-        shape=checked.shape,
-        strides=dense_strides(checked.shape, memory_format),
+        family=family,
+        output=dense_layout(checked.shape, memory_format),
+        operands=tuple(
+            dense_layout(t.shape, memory_format_of(t) if family == "thin" else memory_format)
+            for t in operands
+        ),
         dtype=checked.dtype,
         device=call.input.device.index,
         geometry=checked.geometry,
         needs_grad=problem.needs_grad,
         needs_casts=any(operand.dtype != checked.dtype for operand in operands),
+        padded_group_channels=plan.padded_group_channels,
+        fuses_gradients=plan.fuses_gradients,
+        needs_grad_y=plan.needs_grad_y,
         trace=plan.trace.name,
         mask_bytes=plan.mask_bytes,
         forward_workspace_bytes=plan.forward_workspace_bytes,
         backward_workspace_bytes=plan.backward_workspace_bytes,
         # The trailing ones tell backward which route made the tensors that it is given.
-        statistics_shape=(checked.shape[1], 2, *[1] * ROUTES.index(route)),
+        statistics_shape=(plan.statistics_bytes // 4, *[1] * ROUTES.index(route)),
         vector_dtypes=tuple(None if vector is None else vector.dtype for vector in vectors),
     )
     return Plan(route, plan.reason), kernels

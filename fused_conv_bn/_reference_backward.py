@@ -46,7 +46,7 @@ def convolution_backward(
     grad_y: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, needs: tuple[bool, ...]
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of input and weight, where the first two of ``needs`` ask for them."""
-    stride, padding, dilation, _ = geometry
+    stride, padding, dilation, groups, _ = geometry
     wanted = (needs[0], needs[1], False)
     grad_input, grad_weight, _ = torch.ops.aten.convolution_backward.default(
         grad_y,
@@ -58,7 +58,7 @@ def convolution_backward(
         dilation,
         False,
         (0, 0),
-        1,
+        groups,
         wanted,
     )
     return grad_input, grad_weight
@@ -71,7 +71,7 @@ def backward(
     y = layer.input
     if layer.weight is not None and layer.geometry is not None:
         with torch.autocast(y.device.type, enabled=False):
-            y = torch.conv2d(aligned(y), aligned(layer.weight), None, *layer.geometry[:3])
+            y = torch.conv2d(aligned(y), aligned(layer.weight), None, *layer.geometry[:4])
     y = y.to(torch.promote_types(y.dtype, torch.float32))
     axes, per_channel = [0, *range(2, y.dim())], (-1, *[1] * (y.dim() - 2))
 

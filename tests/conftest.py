@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from tests.routes import ALL_ROUTES, KERNEL_ROUTES, THIN_ROUTES
+from tests.routes import ALL_ROUTES, KERNEL_ROUTES, THIN_ROUTES, parameters
 
 settings.register_profile(
     "seeded",
@@ -21,6 +21,8 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("hopper") and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("large") and torch.cuda.mem_get_info()[0] < 40 << 30:
         pytest.skip("needs 40 GB of free GPU memory")
 
@@ -32,11 +34,7 @@ def seeded_and_without_tf32():
 
 
 def _route_fixture(routes):
-    marked = [
-        pytest.param(route, id=route.label, marks=[pytest.mark.gpu] * (route.device == "cuda"))
-        for route in routes
-    ]
-    return pytest.fixture(params=marked)(lambda request: request.param)
+    return pytest.fixture(params=parameters(routes))(lambda request: request.param)
 
 
 route = _route_fixture(ALL_ROUTES)

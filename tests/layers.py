@@ -19,6 +19,7 @@ ACTIVATIONS = [
     nn.GELU("tanh"),
 ]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+HALF_DTYPES = DTYPES[1:]
 DIFFERENTIABLE = ("input", "weight", "bias", "bn_weight", "bn_bias", "residual")
 STATE = ("running_mean", "running_var", "num_batches_tracked")
 GEOMETRY = ("stride", "padding", "dilation", "groups")
@@ -104,6 +105,12 @@ class Layer:
             if arguments[name] is not None:
                 arguments[name].requires_grad_()
         return arguments
+
+
+def half_layer(way, **options):
+    """A 16-bit channels_last layer, in the mode that the route needs."""
+    mode = dict(training=False, requires_grad=()) if way.name == "folded" else {}
+    return Layer(**{"dtype": torch.bfloat16, "layout": "nhwc", **options, **mode})
 
 
 def fused(arguments):

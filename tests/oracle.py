@@ -141,7 +141,7 @@ def assert_within_tolerance(name, ours, theirs, exact, size, rounding):
     )
 
 
-def check(layer, route, prepare=None, differentiate=torch.autograd.grad):
+def check(layer, route, prepare=None, differentiate=torch.autograd.grad, gradient_scale=1):
     """Runs the layer on the route, and holds every result to the oracle. Returns the results."""
     arguments = layer.arguments(route.device)
     if prepare:
@@ -179,7 +179,7 @@ def check(layer, route, prepare=None, differentiate=torch.autograd.grad):
 
     if leaves(ours):
         # Near a kink the mask may fall either way, so no gradient arrives there.
-        grad_output = torch.randn_like(their_output)
+        grad_output = torch.randn_like(their_output) * gradient_scale
         margin = 4 * rounding * sizes.z.view(exact.per_channel)
         for kink in KINKS.get(type(layer.activation), []):
             grad_output[(exact.z - kink).abs() < margin] = 0

@@ -4,6 +4,8 @@ import contextlib
 from dataclasses import dataclass
 from unittest import mock
 
+import pytest
+
 import fused_conv_bn
 from fused_conv_bn import _planning
 
@@ -13,14 +15,24 @@ class Route:
     name: str  # "unstored" is `recomputed` in training and `folded` otherwise.
     device: str = "cuda"
     wgmma: bool = True
+    family: str = "thin"  # The main loop, which follows from the layer's shape.
 
     @property
     def label(self):
-        return "cpu" if self.device == "cpu" else self.name + ("" if self.wgmma else "-mma")
+        if self.device == "cpu":
+            return "cpu"
+        family = "" if self.family == "thin" else f"{self.family}-"
+        return family + self.name + ("" if self.wgmma else "-mma")
 
     @property
     def adds_residual(self):
-        return self.name != "unstored"
+        return self.name != "unstored" and (self.name, self.family) != ("folded", "depthwise")
+
+    @property
+    def marks(self):
+        return [pytest.mark.gpu] * (self.device == "cuda") + [pytest.mark.hopper] * (
+            self.family == "dense"
+        )
 
     def name_for(self, training):
         if self.name == "unstored":
@@ -29,7 +41,12 @@ class Route:
 
     @contextlib.contextmanager
     def forced(self, training):
-        with mock.patch.object(_planning, "allow_wgmma", self.wgmma):
+        def plan(call, plan=_planning.plan):
+            planned = plan(call)
+            assert planned[1] is None or planned[1].family in (self.family, "none")
+            return planned
+
+        with mock.patch.multiple(_planning, allow_wgmma=self.wgmma, plan=plan):
             with fused_conv_bn.use_route(self.name_for(training)):
                 yield
 
@@ -46,3 +63,20 @@ UNSTORED = Route("unstored")
 THIN_ROUTES = [UNSTORED, STORED, Route("unstored", wgmma=False), Route("stored", wgmma=False)]
 KERNEL_ROUTES = [LIBRARY, *THIN_ROUTES]
 ALL_ROUTES = [CPU, Route("reference"), *KERNEL_ROUTES]
+
+# These serve 16-bit channels_last layers only. `folded` is for inference without gradients.
+DENSE_FOLDED = Route("folded", family="dense")
+DENSE_STORED = Route("stored", family="dense")
+GRAM = Route("gram", family="dense")
+DEPTHWISE_FOLDED = Route("folded", family="depthwise")
+DEPTHWISE_STORED = Route("stored", family="depthwise")
+WIDE_ROUTES = [DENSE_FOLDED, DENSE_STORED, GRAM, DEPTHWISE_FOLDED, DEPTHWISE_STORED]
+
+
+def parametrize(*routes):
+    """Gives a test each of the routes as `way`."""
+    return pytest.mark.parametrize("way", parameters(routes))
+
+
+def parameters(routes):
+    return [pytest.param(route, id=route.label, marks=route.marks) for route in routes]

@@ -2,13 +2,16 @@
 
 import itertools
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
 import fused_conv_bn
+from fused_conv_bn import _library
 from tests import oracle
-from tests.layers import ACTIVATIONS, DIFFERENTIABLE, DTYPES, STATE, Layer, fused
+from tests.layers import ACTIVATIONS, DIFFERENTIABLE, DTYPES, STATE, Layer, fused, half_layer
 from tests.routes import LIBRARY
 
 SIZES = {
@@ -140,3 +143,14 @@ def test_with_tf32_the_convolution_is_pytorchs_own():
 def test_without_cudnn_the_output_has_conv2ds_format(kernel_route):
     with torch.backends.cudnn.flags(enabled=False):
         oracle.check(Layer(layout="nhwc"), kernel_route)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("width, stride", [(24, 1), (12, 2), (56, 1)])
+def test_groups_padded_for_cudnn(width, stride, autocast):
+    layer = half_layer(LIBRARY, size=(64, 3 * width, 33 * stride, 31 * stride), groups=3,
+                       out_channels=3 * width, stride=stride, padding=1, autocast=autocast)  # fmt: skip
+    padded = _library._PaddedGroups
+    with mock.patch.object(padded, "apply", wraps=padded.apply) as spy:
+        oracle.check(layer, LIBRARY)
+    spy.assert_called_once()

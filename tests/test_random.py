@@ -1,12 +1,15 @@
 """Random layers on every route, against the oracle. EXAMPLES in the environment sets how many."""
 
+import dataclasses
+
 import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from tests import oracle
-from tests.layers import ACTIVATIONS, DIFFERENTIABLE, DTYPES, STATE, Layer
+from fused_conv_bn._layout import memory_format_of
+from tests import oracle, routes
+from tests.layers import ACTIVATIONS, DIFFERENTIABLE, DTYPES, HALF_DTYPES, STATE, Layer, half_layer
 
 LAYOUTS = st.sampled_from(["nchw", "nhwc", "nchw", "nhwc", "sliced", "transposed"])
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -45,12 +48,31 @@ def geometries(draw, thin):
 
 
 @st.composite
-def layers(draw, route):
-    geometry = draw(geometries(thin=route.name in ("stored", "unstored")))
-    # The CPU's 16-bit convolutions are slow, and their accuracy is not ours to test.
-    dtype = draw(st.sampled_from(DTYPES if route.device == "cuda" else DTYPES[:1]))
+def wide_geometries(draw, route):
+    """For the dense and depthwise families."""
+    in_channels, out_channels = (8 * draw(st.integers(least, 42)) for least in (3, 1))
+    groups, kernel, padding = 1, draw(pairs(1, 4)), draw(pairs(0, 3))
+    stride, dilation = draw(st.just((1, 1)) | pairs(1, 3)), draw(pairs(1, 2))
+    if route.name == "gram":
+        in_channels, kernel, padding = in_channels - 16, (1, 1), (0, 0)
+    if route.family == "depthwise":
+        in_channels = groups = out_channels
+        kernel, stride = (2 * (draw(st.sampled_from(sizes)),) for sizes in ([3, 5], [1, 2]))
+        padding, dilation = draw(pairs(0, kernel[0] - 1)), (1, 1)
+    image = [
+        max(1, d * (k - 1) + 1 - 2 * p) + draw(st.integers(0, 40))
+        for k, d, p in zip(kernel, dilation, padding, strict=True)
+    ]
+    size = (draw(st.integers(2, 9) | st.integers(2, 40)), in_channels, *image)
+    return dict(size=size, out_channels=out_channels, kernel=kernel, stride=stride,
+                padding=padding, dilation=dilation, groups=groups)  # fmt: skip
+
+
+@st.composite
+def layers(draw, route, geometry, dtypes):
+    dtype = draw(st.sampled_from(dtypes))
     autocast = dtype != torch.float32 and draw(st.booleans())
-    training = draw(st.booleans())
+    training = {"gram": True, "folded": False}.get(route.name, draw(st.booleans()))
     absent = draw(st.sets(st.sampled_from(["bias", "bn_weight", "bn_bias"])))
     momentum = draw(st.sampled_from([0.1, 1.0, None]))
     if training and momentum is not None and draw(st.booleans()):
@@ -78,6 +100,38 @@ def layers(draw, route):
 
 @given(data=st.data(), seed=st.integers(0, 1000))
 def test_random_layer(route, data, seed):
-    layer = data.draw(layers(route))
+    geometry = data.draw(geometries(thin=route.name in ("stored", "unstored")))
+    # The CPU's 16-bit convolutions are slow, and their accuracy is not ours to test.
+    layer = data.draw(layers(route, geometry, DTYPES if route.device == "cuda" else DTYPES[:1]))
     torch.manual_seed(seed)
     oracle.check(layer, route)
+
+
+@routes.parametrize(routes.UNSTORED, routes.Route("unstored", wgmma=False))
+@given(data=st.data(), seed=st.integers(0, 1000))
+def test_random_stem(way, data, seed):
+    """With no gradient for the input, backward runs on the thin loop too."""
+    geometry = data.draw(geometries(thin=True))
+    batch, channels, *image = geometry["size"]
+    geometry.update(size=(batch, channels % 4 + 1, *image))
+    geometry.update(out_channels=-(-geometry["out_channels"] // 8) * 8)
+    check_in_channels_last(data.draw(layers(way, geometry, HALF_DTYPES)), way, seed, "input")
+
+
+@routes.parametrize(*routes.WIDE_ROUTES)
+@given(data=st.data(), seed=st.integers(0, 1000))
+def test_random_wide_layer(way, data, seed):
+    layer = data.draw(layers(way, data.draw(wide_geometries(way)), HALF_DTYPES))
+    if layer.scale == "per_sample" and way in (routes.GRAM, routes.DENSE_FOLDED):
+        layer = dataclasses.replace(layer, scale=1.0)
+    check_in_channels_last(layer, way, seed)
+
+
+def check_in_channels_last(layer, way, seed, *constants):
+    options = {**vars(layer), "layout": "nhwc"}
+    options["requires_grad"] = tuple(name for name in layer.requires_grad if name not in constants)
+    torch.manual_seed(seed)
+    layer = half_layer(way, **options)
+    arguments = layer.arguments("meta")
+    assume(memory_format_of(arguments["input"], arguments["weight"]) == torch.channels_last)
+    oracle.check(layer, way)

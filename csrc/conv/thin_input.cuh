@@ -15,7 +15,7 @@ struct StagedTile {
   float unscale;  // Undoes the scale of the split.
 };
 
-template <class T>
+template <class T, bool kClearsMargins>
 class InputStager {
  public:
   __device__ InputStager(const ThinConv& conv, ThinHeader& header, uint4* cells, int warpgroup)
@@ -47,9 +47,21 @@ class InputStager {
       for (int i = 0; i < 4; ++i) poison = __hfma2(bit_cast<Pair>(words[i]), zero, poison);
       cells_[index] = {words[0], words[1], words[2], words[3]};
     });
+    if constexpr (kClearsMargins) clear_margins(tile);
     fence_async_proxy();
     const bool poisoned = bit_cast<uint32_t>(poison) & 0x7fff7fffu;
     return {sync_warpgroup_count(warpgroup_, poisoned) == 0, 1.f};
+  }
+
+  // The last chunk reaches up to a chunk's length past a plane's rows, where anything may be left.
+  __device__ __forceinline__ void clear_margins(const ThinTile& tile) const {
+    const ThinTiling& tiling = conv_.tiling;
+    const int cell = (tile.rows + tiling.halo_rows) * tiling.pitch.value + thread();
+    const int first = cell < tiling.plane_cells ? 0 : tiling.plane_count - 1;
+#pragma unroll 1
+    for (int plane = first; plane < tiling.plane_count; ++plane) {
+      cells_[plane * tiling.plane_cells + cell] = {};
+    }
   }
 
   // The scale follows from the tile's peak, which is only known afterwards. So a tile is split with

@@ -1,0 +1,138 @@
+// Picks the dense convolution's tiles and shares out its shared memory.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>   // DEV
+#include <cstdlib>  // DEV
+#include <limits>
+
+#include "dense.h"
+
+namespace fcb {
+namespace {
+
+// The width of the fields of an im2col tensor map.
+bool tma_can_walk(int64_t kernel, int64_t stride, int64_t padding, int64_t dilation) {
+  return stride <= 8 && padding <= 127 && dilation <= 127 && (kernel - 1) * dilation <= 127;
+}
+
+void cut_pixels(int chunks, int most_chunks, int multiprocessors, DenseTiling& tiling) {
+  tiling.slices = std::clamp(multiprocessors / tiling.bands, 1, chunks);
+  tiling.tiles = std::min(chunks, tiling.slices * ceil_div(chunks, tiling.slices * most_chunks));
+  tiling.tile_chunks = chunks / tiling.tiles;
+  tiling.longer_tiles = chunks % tiling.tiles;
+}
+
+// Long products need a fourth stage. Short ones are all epilogue, which needs its buffers more.
+void share_memory(DenseEpilogue epilogue, const DeviceFacts& device, DenseTiling& tiling) {
+  const int boxes = (device.shared_bytes - kBarrierBytes) / kBoxBytes;
+  const int stage_boxes = tiling.tile_groups + tiling.tile_chunks + (tiling.longer_tiles > 0);
+  int least_buffers = epilogue == DenseEpilogue::kWithAddend || tiling.steps <= 4 ? 4 : 2;
+  if (const char* e = getenv("FCB_BUFFERS")) least_buffers = atoi(e);  // DEV
+  tiling.stage_bytes = stage_boxes * kBoxBytes;
+  tiling.stages = std::min((boxes - 2 * least_buffers) / stage_boxes, DenseTiling::kMaxStages);
+  tiling.buffers = std::min((boxes - tiling.stages * stage_boxes) / 2, DenseTiling::kMaxBuffers);
+}
+
+// A soft maximum of the busiest block's time and device memory's. Fitted to an H100.
+double estimate_cycles(const DenseConv& conv, DenseEpilogue epilogue, const DeviceFacts& device) {
+  constexpr double kBoxProductCycles = 128, kL2BytesPerCycle = 38, kBlockBytesPerCycle = 20;
+  const DenseTiling& tiling = conv.tiling;
+  const double pixels = conv.terms[0].patches.pixels();
+  double depth = 0, input_bytes = 0;
+  for (int i = 0; i < conv.term_count; ++i) {
+    const Patches& patches = conv.terms[i].patches;
+    depth += patches.taps() * patches.channels;
+    const double image = 1.0 * patches.batch * patches.height.size * patches.width.size;
+    input_bytes += 2 * std::min(image, pixels * patches.taps()) * patches.channels;
+  }
+  const double tensors = epilogue == DenseEpilogue::kWithAddend ? 2 : 1;
+  const int rounds = ceil_div(tiling.tiles, tiling.slices);
+  const int longer_rounds = ceil_div(tiling.longer_tiles, tiling.slices);
+  const auto tile_cycles = [&](int chunks) {
+    const int own_chunks = ceil_div(chunks * tiling.tile_groups, 2);
+    const double tensor = tiling.steps * 2 * own_chunks * kBoxProductCycles;
+    const double loads = (tiling.tile_groups + chunks) * kBoxSize * 2 * depth / kL2BytesPerCycle;
+    return std::max(tensor, loads) + 500 + 400 * own_chunks;
+  };
+  const double compute = tiling.passes * (longer_rounds * tile_cycles(tiling.tile_chunks + 1) +
+                                          (rounds - longer_rounds) * tile_cycles(tiling.tile_chunks));
+  const int band_channels =
+      std::min(conv.out_channels, tiling.passes * tiling.tile_groups * kBoxSize);
+  const double own_pixels = (rounds * tiling.tile_chunks + longer_rounds) * kBoxSize;
+  const double own_memory = own_pixels * band_channels * 2 * tensors / kBlockBytesPerCycle;
+  const double memory =
+      memory_cycles(input_bytes + 2 * conv.out_channels * (depth + pixels * tensors), device);
+  const double waves = ceil_div(tiling.bands * tiling.slices, device.multiprocessors);
+  const double busiest = waves * std::max(compute, own_memory);
+  return 5000 + std::pow(std::pow(busiest, 6) + std::pow(memory, 6), 1.0 / 6);
+}
+
+}  // namespace
+
+const char* dense_obstacle(const Problem& problem, const DeviceFacts& device) {
+  const ConvShape& shape = problem.shape;
+  if (!device.wgmma) return "the dense kernels need a Hopper GPU";
+  if (problem.dtype == DType::kFloat32) return "the dense kernels need a 16-bit type";
+  if (!problem.channels_last) return "the dense kernels need channels_last";
+  if (problem.groups != 1) return "the convolution is grouped";
+  if (shape.in_channels % 8 != 0 || shape.out_channels % 8 != 0) {
+    return "the dense kernels need multiples of 8 channels";
+  }
+  if (problem.uneven_padding) return "the padding differs between the two sides";
+  if (!tma_can_walk(shape.kernel_height, shape.stride_height, shape.padding_height,
+                    problem.dilation_height) ||
+      !tma_can_walk(shape.kernel_width, shape.stride_width, shape.padding_width,
+                    problem.dilation_width)) {
+    return "the dense kernels need a stride of at most 8, and a filter and padding below 128";
+  }
+  constexpr int64_t kLimit = int64_t{1} << 30;
+  const int64_t depth = shape.in_channels * shape.kernel_height * shape.kernel_width;
+  if (std::max({problem.values_per_channel(), shape.batch * shape.in_height * shape.in_width,
+                depth}) >= kLimit) {
+    return "the tensors are too large for the dense kernels' 32-bit indices";
+  }
+  return nullptr;
+}
+
+DenseConv describe_dense(const Problem& problem) {
+  const ConvShape& shape = problem.shape;
+  const auto axis = [](auto... values) { return Patches::Axis{static_cast<int32_t>(values)...}; };
+  DenseConv conv{problem.dtype, static_cast<int32_t>(shape.out_channels), 1};
+  Patches& patches = conv.terms[0].patches;
+  patches.batch = shape.batch, patches.channels = shape.in_channels;
+  patches.height = axis(shape.in_height, shape.kernel_height, shape.stride_height,
+                        shape.padding_height, problem.dilation_height);
+  patches.width = axis(shape.in_width, shape.kernel_width, shape.stride_width, shape.padding_width,
+                       problem.dilation_width);
+  patches.out_pixels = Divisor(shape.out_pixels()), patches.out_width = Divisor(shape.out_width);
+  patches.is_matrix = patches.taps() == 1 && shape.stride_height * shape.stride_width == 1 &&
+                      shape.padding_height + shape.padding_width == 0;
+  return conv;
+}
+
+Choice<DenseConv> plan_dense(DenseConv conv, DenseEpilogue epilogue, const DeviceFacts& device) {
+  DenseTiling& tiling = conv.tiling = {};
+  for (int i = 0; i < conv.term_count; ++i) {
+    tiling.steps += conv.terms[i].patches.taps() * conv.terms[i].patches.groups();
+  }
+  tiling.tile_groups = conv.out_channels > kBoxSize ? 2 : 1;
+  const int channel_tiles = ceil_div(conv.out_channels, tiling.tile_groups * kBoxSize);
+  // A thread has registers for the moments of two passes.
+  const int most_passes = std::min(channel_tiles, epilogue == DenseEpilogue::kMeasuring ? 2 : 16);
+
+  Choice<DenseConv> best{conv, std::numeric_limits<double>::infinity()};
+  for (tiling.passes = 1; tiling.passes <= most_passes; ++tiling.passes) {
+    if (const char* e = getenv("FCB_PASSES"))                         // DEV
+      if (tiling.passes != std::min(atoi(e), most_passes)) continue;  // DEV
+    tiling.bands = ceil_div(channel_tiles, tiling.passes);
+    int most = DenseTiling::kMaxChunks;
+    if (const char* e = getenv("FCB_CHUNKS")) most = atoi(e);  // DEV
+    cut_pixels(conv.terms[0].patches.chunks(), most, device.multiprocessors, tiling);
+    share_memory(epilogue, device, tiling);
+    const double cycles = estimate_cycles(conv, epilogue, device);
+    if (cycles < best.cycles) best = {conv, cycles};
+  }
+  return best;
+}
+
+}  // namespace fcb

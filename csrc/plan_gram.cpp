@@ -1,0 +1,111 @@
+// Tiles the Gram route's products and lays out its small matrices.
+#include <algorithm>
+#include <cstdlib>  // DEV
+
+#include "gram.h"
+
+namespace fcb {
+namespace {
+
+constexpr double kSmallKernelCycles = 5000;
+constexpr double kL2BytesPerCycle = 38;
+
+Choice<PixelProduct> plan_product(DType dtype, const Patches& left, const Patches& right,
+                                  bool is_covariance, const DeviceFacts& device) {
+  PixelProduct product{dtype, left, right, is_covariance};
+  product.left_groups = std::min(left.groups(), 2);
+  product.left_tiles = ceil_div(left.groups(), product.left_groups);
+  int most = 4;
+  if (const char* e = getenv(is_covariance ? "FCB_COV" : "FCB_GRAD")) most = atoi(e);  // DEV
+  product.right_tiles = ceil_div(right.groups(), most);
+  product.right_groups = ceil_div(right.groups(), product.right_tiles);
+  product.shares_boxes = is_covariance && product.right_tiles == 1;
+
+  const int boxes = product.right_groups + (product.shares_boxes ? 0 : product.left_groups);
+  product.stage_bytes = boxes * kBoxBytes + (is_covariance ? 0 : 2 * kBoxMaskBytes);
+  const int blocks_per_sm =
+      PixelProduct::blocks_per_sm(product.right_groups) * (product.left_groups == 1 ? 2 : 1);
+  // Each block also costs a kilobyte of the system's.
+  const int room = device.shared_bytes / blocks_per_sm - 1024 - 2 * kBarrierBytes;
+  product.stages = std::min(room / product.stage_bytes, PixelProduct::kMaxStages);
+
+  constexpr int kLeastSteps = 4;
+  const int tiles = product.left_tiles * product.right_tiles;
+  product.splits = std::clamp(blocks_per_sm * device.multiprocessors / tiles, 1,
+                              ceil_div(left.chunks(), kLeastSteps));
+
+  const double step =
+      std::max(160.0 * product.left_groups * product.right_groups, boxes * kBoxBytes / kL2BytesPerCycle);
+  const double compute = step * ceil_div(left.chunks(), product.splits) *
+                         ceil_div(tiles * product.splits, device.multiprocessors);
+  // The gradient is read, and mostly written again.
+  const double channels = right.channels + (is_covariance ? 0 : 2 * left.channels);
+  const double memory = memory_cycles(2.0 * left.pixels() * channels, device);
+  const double merge = memory_cycles(product.partial_bytes(), device);
+  return {product, std::max(compute, memory) + merge + 2 * kSmallKernelCycles};
+}
+
+// W S, or V.
+double small_product_cycles(const GramAlgebra& algebra, const DeviceFacts& device) {
+  constexpr double kProductsPerCycle = 200;
+  return kSmallKernelCycles + 1.0 * algebra.out_channels * algebra.in_channels *
+                                  algebra.in_channels / (kProductsPerCycle * device.multiprocessors);
+}
+
+}  // namespace
+
+const char* gram_obstacle(const Problem& problem) {
+  const ConvShape& shape = problem.shape;
+  if (shape.kernel_height * shape.kernel_width > 1 || shape.padding_height + shape.padding_width) {
+    return "the Gram route needs a 1x1 convolution without padding";
+  }
+  if (!problem.batch_statistics) return "running statistics need no pass to gather them";
+  if (problem.has_sample_scale) return "the Gram route takes no scale for each sample";
+  if (shape.in_channels > 2048 || shape.out_channels > 1 << 16) {
+    return "the Gram route's matrices would be too large";
+  }
+  return nullptr;
+}
+
+Choice<Gram> plan_gram(const Problem& problem, const DeviceFacts& device) {
+  const DenseConv forward = describe_dense(problem);
+  const Patches& input = forward.terms[0].patches;
+  const Patches gradient = Patches::matrix(input.pixels(), forward.out_channels);
+
+  GramAlgebra algebra{problem.dtype, input.pixels(), input.channels, forward.out_channels};
+  algebra.curvature_splits =
+      std::clamp(2 * device.multiprocessors / (algebra.in_tiles() * algebra.in_tiles()), 1,
+                 ceil_div(algebra.out_channels, GramAlgebra::kTile));
+  const auto covariance = plan_product(problem.dtype, input, input, true, device);
+  const auto product = plan_product(problem.dtype, gradient, input, false, device);
+  const auto input_gradient = plan_dense({problem.dtype, input.channels, 2, {{gradient}, {input}}},
+                                         DenseEpilogue::kPlain, device);
+
+  double cycles = covariance.cycles + small_product_cycles(algebra, device);
+  if (problem.needs_grad) cycles += product.cycles;
+  if (problem.input_needs_grad) {
+    cycles += small_product_cycles(algebra, device) + kSmallKernelCycles + input_gradient.cycles;
+    if (!input.is_matrix) {
+      cycles += memory_cycles(problem.input_bytes() + 2.0 * input.pixels() * input.channels, device);
+    }
+  }
+  return {{covariance.conv, product.conv, algebra, input_gradient.conv}, cycles};
+}
+
+void lay_out_gram(Gram& gram, Arena& statistics, Arena& forward, Arena& backward) {
+  const int64_t in = gram.algebra.in_channels, out = gram.algebra.out_channels;
+  gram.forward.input_mean = statistics.take(in * sizeof(float));
+  gram.forward.weighted_covariance = statistics.take(out * in * sizeof(float));
+  gram.forward.partials = forward.take(gram.covariance.partial_bytes());
+  gram.forward.covariance = forward.take(in * gram.covariance.pitch() * sizeof(float));
+
+  gram.backward.partials = backward.take(gram.gradient.partial_bytes());
+  gram.backward.coefficients = backward.take(out * sizeof(GramCoefficients));
+  gram.backward.curvature = backward.take(gram.algebra.curvature_splits * in * in * sizeof(float));
+  gram.backward.of_gradient = backward.take(in * out * 2);
+  gram.backward.of_input = backward.take(in * in * 2);
+  gram.backward.statistics = backward.take(in * sizeof(Statistics));
+  if (!gram.gradient.right.is_matrix) gram.backward.gathered = backward.take(gram.algebra.pixels * in * 2);
+}
+
+}  // namespace fcb

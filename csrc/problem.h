@@ -1,0 +1,73 @@
+// What the planner is told: the call and the GPU.
+#pragma once
+
+#include "params.h"
+
+namespace fcb {
+
+struct DeviceFacts {
+  int32_t index = 0;
+  int32_t multiprocessors = 0;
+  int32_t shared_bytes = 0;  // The most that one block may have.
+  bool wgmma = false;        // The GPU is a Hopper and the build has sm_90a code.
+  bool dependent_launch = false;
+};
+
+// A call whose arguments Python has checked. With no convolution, `shape` has the output alone.
+struct Problem {
+  DType dtype = DType::kFloat32;
+  bool has_convolution = false;
+  ConvShape shape{};
+  int64_t groups = 1;
+  int64_t dilation_height = 1, dilation_width = 1;
+  bool dilated = false;
+  bool uneven_padding = false;
+  bool channels_last = false;
+
+  bool batch_statistics = false;
+  bool needs_grad = false;
+  bool input_needs_grad = false;
+  Activation activation = Activation::kNone;
+  bool has_residual = false;
+  bool residual_after_activation = false;
+  bool has_sample_scale = false;
+
+  // The types and strides of the small tensors; addresses come with each call.
+  Vector bias, bn_weight, bn_bias, running_mean, running_var, sample_scale;
+
+  int64_t values_per_channel() const { return shape.batch * shape.out_pixels(); }
+  double output_bytes() const {
+    return 1.0 * values_per_channel() * shape.out_channels * element_bytes(dtype);
+  }
+  double input_bytes() const {
+    return 1.0 * shape.batch * shape.in_channels * shape.in_height * shape.in_width *
+           element_bytes(dtype);
+  }
+};
+
+// Device memory's bandwidth, as the planner's estimates take it.
+constexpr double kBytesPerSmCycle = 14;
+
+inline double memory_cycles(double bytes, const DeviceFacts& device) {
+  return bytes / (kBytesPerSmCycle * device.multiprocessors);
+}
+
+// A kernel's parameters, and the cycles that it is estimated to take.
+template <class Conv>
+struct Choice {
+  Conv conv;
+  double cycles;
+};
+
+// Hands out the parts of one allocation.
+struct Arena {
+  int64_t bytes = 0;
+
+  int64_t take(int64_t size) {
+    const int64_t offset = round_up<int64_t>(bytes, 128);
+    bytes = offset + size;
+    return offset;
+  }
+};
+
+}  // namespace fcb

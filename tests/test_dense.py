@@ -1,0 +1,70 @@
+"""The dense convolution kernels."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests import oracle, routes
+from tests.layers import ACTIVATIONS, HALF_DTYPES, half_layer
+from tests.routes import DENSE_FOLDED, DENSE_STORED
+
+pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
+both_routes = routes.parametrize(DENSE_FOLDED, DENSE_STORED)
+dtypes = pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+
+SHAPES = {
+    "less_than_a_box": dict(size=(2, 24, 3, 5), out_channels=8, kernel=(1, 1)),
+    "whole_boxes": dict(size=(4, 128, 16, 16), out_channels=256, kernel=(1, 1)),
+    "one_group_many_tiles": dict(size=(37, 72, 57, 55), out_channels=56, kernel=(1, 1)),
+    "two_passes": dict(size=(33, 24, 57, 55), out_channels=144, kernel=(1, 1)),
+    "five_tiles_wide": dict(size=(70, 40, 29, 27), out_channels=584, kernel=(1, 1)),
+    "more_bands_than_multiprocessors": dict(size=(2, 24, 6, 6), out_channels=36_008, kernel=(1, 1)),
+    "deep": dict(size=(9, 2056, 7, 7), out_channels=136, kernel=(1, 1)),
+    "strided_pointwise": dict(size=(5, 72, 27, 30), out_channels=200, kernel=(1, 1), stride=2),
+    "padded_pointwise": dict(size=(3, 32, 5, 6), out_channels=32, kernel=(1, 1), padding=(2, 0)),
+    "three_by_three": dict(size=(45, 64, 29, 28), out_channels=64, padding=1),
+    "three_by_three_wide": dict(size=(150, 136, 14, 13), out_channels=264, padding=1),
+    "no_padding": dict(size=(7, 40, 19, 23), out_channels=72),
+    "strided": dict(size=(7, 40, 28, 29), out_channels=72, stride=2, padding=1),
+    "dilated": dict(size=(3, 72, 33, 31), out_channels=40, padding=(12, 4), dilation=(12, 4)),
+    "oblong": dict(size=(3, 32, 17, 45), out_channels=32, kernel=(1, 7), stride=(3, 8), padding=3),
+    "single_pixels": dict(size=(70_000, 24, 1, 1), out_channels=16, padding=1),
+    "wide_image": dict(size=(1, 24, 3, 5001), out_channels=16, padding=1),
+}
+
+
+@both_routes
+@dtypes
+@pytest.mark.parametrize("residual", [None, "before"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_shape(way, shape, residual, dtype):
+    options = dict(SHAPES[shape], dtype=dtype, residual=residual, activation=nn.ReLU())
+    oracle.check(half_layer(way, **options), way)
+
+
+@dtypes
+@pytest.mark.parametrize("residual", [None, "before", "after"])
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_epilogue(activation, residual, dtype):
+    options = dict(SHAPES["no_padding"], activation=activation, residual=residual, scale=-1.5)
+    oracle.check(half_layer(DENSE_FOLDED, **options, dtype=dtype), DENSE_FOLDED)
+
+
+@both_routes
+@pytest.mark.parametrize(
+    "options",
+    [dict(weight_layout="nchw"), dict(layout="sliced", weight_layout="nhwc"), dict(misalignment=1)],
+    ids=str,
+)
+def test_operands_that_tma_cannot_read_are_copied(way, options):
+    oracle.check(half_layer(way, **SHAPES["strided"], **options, residual="after"), way)
+
+
+@both_routes
+@dtypes
+def test_mean_a_hundred_times_the_deviation(way, dtype):
+    def prepare(arguments):
+        arguments["weight"].abs_()
+        arguments["input"] += 8
+
+    oracle.check(half_layer(way, **SHAPES["no_padding"], dtype=dtype), way, prepare)
