@@ -19,7 +19,7 @@ __device__ __forceinline__ uint8_t activation_mask(const Normalization& norm,
 }
 
 struct ApplyShared {
-  Ring<kRingDepth> y, residual;
+  Ring y, residual;
   ChannelTable means, gains, shifts;
 };
 
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
     if (params.residual) shared.residual.fetch(params.residual, span);
   };
 
-  auto walk = sweeper.template walk<kRingDepth, /*kBackwards=*/false>();
+  auto walk = sweeper.template walk</*kBackwards=*/false>();
   walk.start(fetch);
   if (sweeper.keeps_channel()) {
     const Affine affine = channel_affine(norm, sweeper.kept_channel());

@@ -30,19 +30,41 @@ __device__ float2* partials_of(const Backward& params) {
   return corrections_of(params) + params.sweep.channels.value;
 }
 
+// Turns a channel's sums into its corrections and gradients. What it loads can arrive meanwhile.
+struct SumsFinisher {
+  const Backward& params;
+  const int channel;
+  const float rstd, gain;
+
+  __device__ SumsFinisher(const Backward& params, int channel)
+      : params(params),
+        channel(channel),
+        rstd(params.norm.statistics[channel].rstd),
+        gain(channel_affine(params.norm, channel).gain) {}
+
+  __device__ void finish(float2 sums) const {
+    store(params.grad_bn_bias, channel, params.norm.scale * sums.x);
+    store(params.grad_bn_weight, channel, params.norm.scale * (rstd * sums.y));
+    // The batch's mean takes the convolution's bias out again.
+    store(params.grad_bias, channel, params.batch_statistics ? 0 : gain * sums.x);
+    corrections_of(params)[channel] = {gain * (sums.x * params.inverse_count),
+                                       gain * (rstd * (rstd * sums.y * params.inverse_count))};
+  }
+};
+
 // Only as much of the last member is allocated as the trace needs.
 struct SharedInputs {
   ChannelTable means, gains, shifts, offsets, slopes;
-  Ring<kRingDepth> y, grad_output;
+  Ring y, grad_output;
   union {
     uint32_t mask_words[kRingDepth][Sweep::kThreads];
-    Ring<kRingDepth> pre_activation;
+    Ring pre_activation;
   };
 };
 
 int shared_bytes(Trace trace) {
   if (trace == Trace::kPreActivation) return sizeof(SharedInputs);
-  return sizeof(SharedInputs) - sizeof(Ring<kRingDepth>) + sizeof(SharedInputs::mask_words);
+  return sizeof(SharedInputs) - sizeof(Ring) + sizeof(SharedInputs::mask_words);
 }
 
 // What both passes share: the walk, and turning its loads into d and g.
@@ -58,7 +80,7 @@ struct GradientReader {
   // activation has a loop of its own.
   template <bool kBackwards, class SetUp, class Use>
   __device__ __forceinline__ void run(SetUp set_up, Use use) {
-    auto walk = sweeper.template walk<kRingDepth, kBackwards>();
+    auto walk = sweeper.template walk<kBackwards>();
     walk.start([&](const Span<T>& span) { fetch(span, params.trace); });
     fill_tables();
     set_up();
@@ -171,27 +193,23 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
   };
 
   reader.template run</*kBackwards=*/true>([] {}, add);
-  sweeper.reduce(sums, AddPairs{}, shared_as<ReductionSpace<T, float2>>(), partials_of(params));
+  sweeper.reduce(sums, AddPairs{}, shared_as<ReductionSpace<T, float2>>(),
+                 [&](int64_t index, float2 total) {
+                   if (params.sweep.partials() > 1) {
+                     partials_of(params)[index] = total;
+                   } else {
+                     SumsFinisher(params, index).finish(total);
+                   }
+                 });
 }
 
 // One block a channel.
 __global__ void __launch_bounds__(kMergeThreads)
     merge_sums_kernel(const __grid_constant__ Backward params, int partials) {
-  const int channel = blockIdx.x;
-
   wait_for_previous_kernel();
-  const float rstd = params.norm.statistics[channel].rstd;
-  const float gain = channel_affine(params.norm, channel).gain;
+  const SumsFinisher finisher(params, blockIdx.x);
   const float2 sums = merge_partials(partials_of(params), partials, AddPairs{});
-  if (threadIdx.x != 0) return;
-
-  store(params.grad_bn_bias, channel, params.norm.scale * sums.x);
-  store(params.grad_bn_weight, channel, params.norm.scale * (rstd * sums.y));
-  const float inverse_count = params.inverse_count;
-  // The batch's mean takes the convolution's bias out again.
-  store(params.grad_bias, channel, params.batch_statistics ? 0 : gain * sums.x);
-  corrections_of(params)[channel] = {gain * (sums.x * inverse_count),
-                                     gain * (rstd * (rstd * sums.y * inverse_count))};
+  if (threadIdx.x == 0) finisher.finish(sums);
 }
 
 template <class T, bool kGeneral>
@@ -239,7 +257,7 @@ void launch_sums(const Queue& queue, const Backward& backward) {
     launch_sweep<sums_kernel<decltype(element), general()>>(
         queue, backward.sweep, shared_bytes(backward.trace), BackwardPass{backward, false});
   });
-  launch_merge_sums(queue, backward, backward.sweep.partials());
+  if (backward.sweep.partials() > 1) launch_merge_sums(queue, backward, backward.sweep.partials());
 }
 
 void launch_merge_sums(const Queue& queue, const Backward& backward, int32_t partials) {

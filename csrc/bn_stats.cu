@@ -8,20 +8,43 @@
 namespace fcb {
 namespace {
 
-constexpr int kDepth = 2 * kRingDepth;
+// Turns a channel's moments into its statistics. What it loads can arrive meanwhile.
+struct MomentsFinisher {
+  const Normalization& norm;
+  const int channel;
+  const float bias, old_mean, old_var;
 
-template <class T>
-union MomentsShared {
-  Ring<kDepth> ring;
-  ReductionSpace<T, Moments> space;
+  __device__ MomentsFinisher(const Normalization& norm, int channel)
+      : norm(norm),
+        channel(channel),
+        bias(load(norm.bias, channel)),
+        old_mean(load(norm.running_mean, channel)),
+        old_var(load(norm.running_var, channel)) {}
+
+  __device__ void finish(const Moments& total, const RunningUpdate& update) const {
+    const float offset = total.sum / total.count;
+    const float mean = total.pivot + offset;
+    const float squares = max_or_nan(fmaf(-offset, total.sum, total.squares), 0);
+    norm.statistics[channel] = {mean, reciprocal_deviation(squares / total.count, norm.eps)};
+
+    const float momentum = update.cumulative ? 1.f / *update.num_batches_tracked : update.momentum;
+    const auto blend = [&](float old, float now) {
+      return fmaf(momentum, now, (1 - momentum) * old);
+    };
+    store(norm.running_mean, channel, blend(old_mean, mean + bias));
+    store(norm.running_var, channel, blend(old_var, squares / (total.count - 1)));
+    if (channel == 0 && update.num_batches_tracked && !update.cumulative) {
+      ++*update.num_batches_tracked;
+    }
+  }
 };
 
 // Each lane starts around its first value and moves to its mean every few steps.
 template <class T, bool kGeneral>
-__global__ void __launch_bounds__(Sweep::kThreads, 2 * Sweep::kBlocksPerSm)
-    moments_kernel(const __grid_constant__ Sweep sweep, const void* y, Moments* partials) {
+__global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
+    moments_kernel(const __grid_constant__ Sweep sweep, const void* y, Moments* partials,
+                   const __grid_constant__ Normalization norm, const RunningUpdate update) {
   constexpr int kRecenterSteps = 16;
-  auto& shared = shared_as<MomentsShared<T>>();
   const Sweeper<T, kGeneral> sweeper(sweep);
   Moments moments[kLanes<T>] = {};
   bool all_started = false;
@@ -40,9 +63,7 @@ __global__ void __launch_bounds__(Sweep::kThreads, 2 * Sweep::kBlocksPerSm)
     uncounted = 0;
   };
 
-  const auto consume = [&](const Span<T>& span) {
-    float values[kLanes<T>];
-    shared.ring.read(span, values);
+  const auto consume = [&](const Span<T>& span, float (&values)[kLanes<T>]) {
     if (all_started) {
       if (!span.whole()) {  // The pivot adds nothing to the sums.
 #pragma unroll
@@ -65,41 +86,27 @@ __global__ void __launch_bounds__(Sweep::kThreads, 2 * Sweep::kBlocksPerSm)
     all_started |= span.whole();
   };
 
-  const auto fetch = [&](const Span<T>& span) { shared.ring.fetch(y, span); };
-  auto walk = sweeper.template walk<kDepth, /*kBackwards=*/true>();
-  walk.start(fetch);
-  walk.finish(fetch, consume);
+  wait_for_previous_kernel();
+  sweeper.read_backwards(y, consume);
   recenter();
-  sweeper.reduce(moments, MergeMoments{}, shared.space, partials);
+  sweeper.reduce(moments, MergeMoments{}, shared_as<ReductionSpace<T, Moments>>(),
+                 [&](int64_t index, const Moments& total) {
+                   if (sweep.partials() > 1) {
+                     partials[index] = total;
+                   } else {
+                     MomentsFinisher(norm, index).finish(total, update);
+                   }
+                 });
 }
 
 // One block a channel.
 __global__ void __launch_bounds__(kMergeThreads)
-    merge_kernel(const Moments* partials, int count, const Normalization norm,
+    merge_kernel(const Moments* partials, int count, const __grid_constant__ Normalization norm,
                  const RunningUpdate update) {
-  const int channel = blockIdx.x;
-
   wait_for_previous_kernel();
-  const float bias = load(norm.bias, channel);
-  const float old_mean = load(norm.running_mean, channel);
-  const float old_var = load(norm.running_var, channel);
+  const MomentsFinisher finisher(norm, blockIdx.x);
   const Moments total = merge_partials(partials, count, MergeMoments{});
-  if (threadIdx.x != 0) return;
-
-  const float offset = total.sum / total.count;
-  const float mean = total.pivot + offset;
-  const float squares = max_or_nan(fmaf(-offset, total.sum, total.squares), 0);
-  norm.statistics[channel] = {mean, reciprocal_deviation(squares / total.count, norm.eps)};
-
-  const float momentum = update.cumulative ? 1.f / *update.num_batches_tracked : update.momentum;
-  const auto blend = [&](float old, float now) {
-    return fmaf(momentum, now, (1 - momentum) * old);
-  };
-  store(norm.running_mean, channel, blend(old_mean, mean + bias));
-  store(norm.running_var, channel, blend(old_var, squares / (total.count - 1)));
-  if (channel == 0 && update.num_batches_tracked && !update.cumulative) {
-    ++*update.num_batches_tracked;
-  }
+  if (threadIdx.x == 0) finisher.finish(total, update);
 }
 
 // A cumulative average needs the new count in every block of the merge, so it is raised before.
@@ -116,12 +123,18 @@ __global__ void freeze_kernel(int channels, const Normalization norm) {
 
 }  // namespace
 
-void launch_moments(const Queue& queue, const Sweep& sweep, const void* y, Moments* partials) {
+void launch_statistics(const Queue& queue, const Sweep& sweep, const void* y, Moments* partials,
+                       const Normalization& norm, const RunningUpdate& update) {
+  const bool merges = sweep.partials() > 1;
+  if (update.cumulative && !merges) {
+    launch<count_batch_kernel>(queue, 1, 1, 0, update.num_batches_tracked);
+  }
   with_sweep_variant(sweep, false, [&](auto element, auto general) {
     using T = decltype(element);
-    launch_sweep<moments_kernel<T, general()>>(queue, sweep, sizeof(MomentsShared<T>), sweep, y,
-                                               partials);
+    launch_sweep<moments_kernel<T, general()>>(queue, sweep, sizeof(ReductionSpace<T, Moments>),
+                                               sweep, y, partials, norm, update);
   });
+  if (merges) launch_merge(queue, partials, sweep.partials(), sweep.channels.value, norm, update);
 }
 
 void launch_merge(const Queue& queue, const Moments* partials, int32_t count, int32_t channels,

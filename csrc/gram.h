@@ -43,7 +43,8 @@ void launch_pixel_product(const Queue& queue, const PixelProduct& product, const
 
 // The small matrices. All are dense.
 struct GramAlgebra {
-  static constexpr int kTile = 64;
+  static constexpr int kTileRows = 64, kTileColumns = 32;
+  static constexpr int kMaxCurvatureSplits = 4;
 
   DType dtype;
   int32_t pixels, in_channels, out_channels;
@@ -54,10 +55,10 @@ struct GramAlgebra {
   float* input_mean;           // mu
   float* weighted_covariance;  // W S
 
-  int32_t in_tiles() const { return ceil_div(in_channels, kTile); }
+  int32_t column_tiles() const { return ceil_div(in_channels, kTileColumns); }
 };
 
-// gram_forward.cu: from the covariance's partials to moments[in_tiles()][out_channels] of y.
+// gram_forward.cu: from the covariance's partials to moments[column_tiles()][out_channels] of y.
 // `covariance` is room for [in_channels][pitch()].
 void launch_gram_moments(const Queue& queue, const GramAlgebra& algebra,
                          const PixelProduct& product, const float* partials, float* covariance,

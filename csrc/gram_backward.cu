@@ -9,11 +9,11 @@ namespace fcb {
 namespace {
 
 // Every thread gets the result. A kernel may call it once for each `Merge`.
-template <class Merge>
-__device__ __forceinline__ float reduce_block(float value, Merge merge) {
-  using Reduce = cub::BlockReduce<float, kAlgebraThreads>;
+template <class Value, class Merge>
+__device__ __forceinline__ Value reduce_block(Value value, Merge merge) {
+  using Reduce = cub::BlockReduce<Value, kAlgebraThreads>;
   __shared__ typename Reduce::TempStorage space;
-  __shared__ float result;
+  __shared__ Value result;
   value = Reduce(space).Reduce(value, merge);
   if (threadIdx.x == 0) result = value;
   __syncthreads();
@@ -28,6 +28,15 @@ struct Larger {
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
+template <class Merge>
+struct EachOfOctet {
+  __device__ Octet operator()(Octet a, const Octet& b) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) a.values[i] = Merge{}(a.values[i], b.values[i]);
+    return a;
+  }
+};
+
 // One block an output channel.
 template <class T>
 __global__ void __launch_bounds__(kAlgebraThreads)
@@ -39,8 +48,12 @@ __global__ void __launch_bounds__(kAlgebraThreads)
   const int channel = blockIdx.x, first = channel * algebra.in_channels;
   const Normalization& norm = backward.norm;
   wait_for_previous_kernel();
-  const float rstd = norm.statistics[channel].rstd, gain = channel_affine(norm, channel).gain;
+  for (int j = 8 * threadIdx.x; j < algebra.in_channels; j += 8 * kAlgebraThreads) {
+    prefetch(static_cast<const T*>(algebra.weight) + first + j);
+    prefetch(algebra.weighted_covariance + first + j);
+  }
   add_up_row(product, partials, channel, row);
+  const float rstd = norm.statistics[channel].rstd, gain = channel_affine(norm, channel).gain;
 
   const float sum = row[algebra.in_channels + PixelProduct::kSumColumn];
   float weighted = 0;
@@ -62,76 +75,125 @@ __global__ void __launch_bounds__(kAlgebraThreads)
   coefficients[channel] = {gain, total_slope / algebra.pixels, sum / algebra.pixels};
 }
 
-// One block a tile of V and a range of the output channels.
+// One block a tile of V and a share of the output channels.
 template <class T>
-__global__ void __launch_bounds__(kAlgebraThreads)
+__global__ void __launch_bounds__(SmallProduct::kThreads, 3)
     gram_curvature_kernel(const __grid_constant__ GramAlgebra algebra,
                           const GramCoefficients* coefficients, float* curvature) {
-  constexpr int kTile = SmallTile::kSize;
+  using Product = SmallProduct;
+  constexpr int kPlaces = Product::kDepth / 4;
   const int size = algebra.in_channels;
-  const int first_row = blockIdx.y * kTile, first_column = blockIdx.x * kTile;
-  const int range = round_up(ceil_div(algebra.out_channels, algebra.curvature_splits), kTile);
-  const int begin = blockIdx.z * range;
+  const int first_row = blockIdx.y * Product::kRows, first_column = blockIdx.x * Product::kColumns;
+  const int own_row = min(first_row + 8 * Product::g(), size - 8);
+  const int own_column = min(first_column + 4 * Product::g(), size - 4);
+  Product product;
+
   wait_for_previous_kernel();
-  const SmallTile& tile = multiply_small</*kTransposed=*/true, /*kSplitRight=*/false>(
-      begin, min(begin + range, algebra.out_channels),
-      [&](int k, int row, int column) {
-        return weight_octet<T>(algebra, k + row, first_row + column);
-      },
-      [&](int k, int row, int column) {
-        Octet octet = weight_octet<T>(algebra, k + row, first_column + column);
-        const float slope = k + row < algebra.out_channels ? coefficients[k + row].slope : 0;
+#pragma unroll 1
+  for (int first = (blockIdx.z * Product::kWarps + Product::warp()) * Product::kDepth;
+       first < algebra.out_channels; first += gridDim.z * Product::kWarps * Product::kDepth) {
+    uint4 of_rows[kPlaces];
+    uint2 of_columns[kPlaces];
+    float slopes[kPlaces];
 #pragma unroll
-        for (float& value : octet.values) value *= slope;
-        return octet;
-      });
-  store_tile(tile, curvature + blockIdx.z * size * size, first_row, size, first_column, size);
+    for (int place = 0; place < kPlaces; ++place) {
+      const int k = first + 4 * place + Product::t(), channel = min(k, algebra.out_channels - 1);
+      of_rows[place] = weight_vector(algebra, channel, own_row);
+      of_columns[place] =
+          static_cast<const uint2*>(algebra.weight)[(channel * size + own_column) / 4];
+      slopes[place] = k == channel ? coefficients[channel].slope : 0;
+    }
+#pragma unroll
+    for (int pair = 0; pair < kPlaces; pair += 2) {
+      float rows[2][8], columns[2][4];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        unpack<T>(of_rows[pair + i], rows[i]);
+        const Octet four = Octet::of<T>({of_columns[pair + i].x, of_columns[pair + i].y});
+#pragma unroll
+        for (int j = 0; j < 4; ++j) columns[i][j] = round_to_tf32(slopes[pair + i] * four.values[j]);
+      }
+      product.add(rows, columns);
+    }
+  }
+  product.finish([&](int row, int column, const Octet& octet) {
+    row += first_row, column += first_column;
+    if (row >= size || column >= size) return;
+    store_octet(curvature + (blockIdx.z * size + row) * size + column, octet);
+  });
 }
 
-// One block an input channel. Its constant comes from U and V as they are rounded, so that the
-// columns of dX still sum to zero.
+// One block for 8 input channels. Their constants come from U and V as they are rounded, so that
+// the columns of dX still sum to zero.
 template <class T>
 __global__ void __launch_bounds__(kAlgebraThreads)
     gram_input_weights_kernel(const __grid_constant__ GramAlgebra algebra,
                               const GramCoefficients* coefficients, const float* curvature,
                               const GramInputWeights weights) {
-  const int channel = blockIdx.x, size = algebra.in_channels;
-  T* const of_gradient = static_cast<T*>(weights.of_gradient) + channel * algebra.out_channels;
-  T* const of_input = static_cast<T*>(weights.of_input) + channel * size;
-  // Calls `use(entry, its place, the mean of what it multiplies)`.
-  const auto for_each_entry = [&](auto use) {
-#pragma unroll 4
-    for (int k = threadIdx.x; k < algebra.out_channels; k += kAlgebraThreads) {
-      const float weight = static_cast<const T*>(algebra.weight)[k * size + channel];
-      const GramCoefficients of_channel = coefficients[k];
-      use(of_channel.gain * weight, of_gradient + k, of_channel.mean_gradient);
+  const int first = 8 * blockIdx.x, size = algebra.in_channels;
+  // Calls `use(a column's 8 entries, their matrix, its width, the column, its operand's mean)`.
+  const auto for_each_column = [&](auto use) {
+    constexpr int kInFlight = 4;
+    for (int k = threadIdx.x; k < algebra.out_channels; k += kInFlight * kAlgebraThreads) {
+      uint4 vectors[kInFlight];
+      GramCoefficients of_channels[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int channel = min(k + i * kAlgebraThreads, algebra.out_channels - 1);
+        vectors[i] = weight_vector(algebra, channel, first), of_channels[i] = coefficients[channel];
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (k + i * kAlgebraThreads >= algebra.out_channels) break;
+        Octet entries = Octet::of<T>(vectors[i]);
+#pragma unroll
+        for (float& entry : entries.values) entry *= of_channels[i].gain;
+        use(entries, weights.of_gradient, algebra.out_channels, k + i * kAlgebraThreads,
+            of_channels[i].mean_gradient);
+      }
     }
     for (int k = threadIdx.x; k < size; k += kAlgebraThreads) {
-      float entry = 0;
-#pragma unroll 8
-      for (int split = 0; split < algebra.curvature_splits; ++split) {
-        entry += curvature[(split * size + channel) * size + k];
+      Octet entries{};
+#pragma unroll
+      for (int split = 0; split < GramAlgebra::kMaxCurvatureSplits; ++split) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const float* entry = curvature + (split * size + first + i) * size + k;
+          entries.values[i] += split < algebra.curvature_splits ? *entry : 0;
+        }
       }
-      use(entry, of_input + k, algebra.input_mean[k]);
+      use(entries, weights.of_input, size, k, algebra.input_mean[k]);
     }
   };
 
   wait_for_previous_kernel();
-  int exponent = 0;
-  if constexpr (std::is_same_v<T, __half>) {  // V would underflow: move the peak to [2^14, 2^15).
-    float peak = 0;
-    for_each_entry([&](float entry, T*, float) { peak = fmaxf(peak, fabsf(entry)); });
-    exponent = min(14 + 127 - (__float_as_int(reduce_block(peak, Larger{})) >> 23), 100);
+  Octet scales{{1, 1, 1, 1, 1, 1, 1, 1}}, constants{};
+  if constexpr (std::is_same_v<T, __half>) {  // V would underflow: move each peak to [2^14, 2^15).
+    Octet peaks{};
+    for_each_column([&](const Octet& entries, auto...) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) peaks.values[i] = fmaxf(peaks.values[i], fabsf(entries.values[i]));
+    });
+    peaks = reduce_block(peaks, EachOfOctet<Larger>{});
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      scales.values[i] = ldexpf(1, min(14 + 127 - (__float_as_int(peaks.values[i]) >> 23), 100));
+    }
   }
-  const float scale = ldexpf(1, exponent);
-  float constant = 0;
-  for_each_entry([&](float entry, T* place, float mean) {
-    const T rounded = entry * scale;
-    *place = rounded;
-    constant = fmaf(rounded, mean, constant);
+  for_each_column([&](const Octet& entries, void* matrix, int width, int column, float mean) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const T rounded = entries.values[i] * scales.values[i];
+      static_cast<T*>(matrix)[(first + i) * width + column] = rounded;
+      constants.values[i] = fmaf(rounded, mean, constants.values[i]);
+    }
   });
-  constant = reduce_block(constant, Add{});
-  if (threadIdx.x == 0) weights.statistics[channel] = {constant, ldexpf(1, -exponent)};
+  constants = reduce_block(constants, EachOfOctet<Add>{});
+  if (threadIdx.x != 0) return;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    weights.statistics[first + i] = {constants.values[i], quick_reciprocal(scales.values[i])};
+  }
 }
 
 // One block a row of the input at a time.
@@ -173,12 +235,12 @@ void launch_gram_gradients(const Queue& queue, const GramAlgebra& algebra,
 void launch_gram_input_weights(const Queue& queue, const GramAlgebra& algebra,
                                const GramCoefficients* coefficients, float* curvature,
                                const GramInputWeights& weights) {
-  const dim3 tiles(algebra.in_tiles(), algebra.in_tiles(), algebra.curvature_splits);
+  const dim3 tiles(algebra.column_tiles(), ceil_div(algebra.in_channels, SmallProduct::kRows), algebra.curvature_splits);
   with_16_bit_type(algebra.dtype, [&](auto element) {
     using T = decltype(element);
-    launch<gram_curvature_kernel<T>>(queue, tiles, kAlgebraThreads, 0, algebra, coefficients,
+    launch<gram_curvature_kernel<T>>(queue, tiles, SmallProduct::kThreads, 0, algebra, coefficients,
                                      curvature);
-    launch<gram_input_weights_kernel<T>>(queue, algebra.in_channels, kAlgebraThreads, 0, algebra,
+    launch<gram_input_weights_kernel<T>>(queue, algebra.in_channels / 8, kAlgebraThreads, 0, algebra,
                                          coefficients, static_cast<const float*>(curvature),
                                          weights);
   });

@@ -23,64 +23,82 @@ __global__ void __launch_bounds__(kAlgebraThreads)
       extra[PixelProduct::kPivotColumn] + extra[PixelProduct::kSumColumn] / count;
 }
 
-// One block a tile of W S. Each gives its columns' share of the squares; the first of a row of
-// tiles also gives count and mean.
+// One block a tile of W S, with S in two parts of 11 bits. Each gives its columns' share of the
+// squares; the first of a row of tiles also gives count and mean.
 template <class T>
-__global__ void __launch_bounds__(kAlgebraThreads)
+__global__ void __launch_bounds__(SmallProduct::kThreads, 2)
     gram_moments_kernel(const __grid_constant__ GramAlgebra algebra, const float* covariance,
                         int pitch, Moments* moments) {
-  const int in_channels = algebra.in_channels;
-  const int first_row = blockIdx.y * SmallTile::kSize, first_column = blockIdx.x * SmallTile::kSize;
-  const int own_column = first_column + SmallTile::own_column();
+  using Product = SmallProduct;
+  __shared__ float mean_parts[Product::kRows][4 * Product::kWarps + 1];
+  const int size = algebra.in_channels, last_row = algebra.out_channels - 1;
+  const int first_row = blockIdx.y * Product::kRows, first_column = blockIdx.x * Product::kColumns;
+  // S is symmetric, so a column's entries are read along a row.
+  const float* const columns = covariance + min(first_column + 4 * Product::g(), size - 4) * pitch;
+  Product product;
+  float means[8] = {};
+
   wait_for_previous_kernel();
-  const Octet mu = own_column < in_channels ? Octet::at(algebra.input_mean + own_column) : Octet{};
-
-  float mean[2] = {};
-  const SmallTile& tile = multiply_small</*kTransposed=*/false, /*kSplitRight=*/true>(
-      0, in_channels,
-      [&](int k, int row, int column) {
-        const Octet weights = weight_octet<T>(algebra, first_row + row, k + column);
-        if (blockIdx.x == 0 && k + column < in_channels) {
-          const Octet means = Octet::at(algebra.input_mean + k + column);
-          float sum = 0;
-#pragma unroll
-          for (int i = 0; i < 8; ++i) sum = fmaf(weights.values[i], means.values[i], sum);
-          (row < 32 ? mean[0] : mean[1]) += sum;
-        }
-        return weights;
-      },
-      [&](int k, int row, int) {
-        if (k + row >= in_channels || own_column >= in_channels) return Octet{};
-        const float* entries = covariance + (k + row) * pitch;
-        const float offset = entries[in_channels + PixelProduct::kSumColumn];
-        Octet octet = Octet::at(entries + own_column);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) octet.values[i] = fmaf(-offset, mu.values[i], octet.values[i]);
-        return octet;
-      });
-  store_tile(tile, algebra.weighted_covariance, first_row, algebra.out_channels, first_column,
-             in_channels);
-
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = SmallTile::own_row() + 32 * half;
-    const Octet weights = weight_octet<T>(algebra, first_row + row, own_column);
-    float variance = 0;
+#pragma unroll 1
+  for (int first = Product::warp() * Product::kDepth; first < size;
+       first += Product::kWarps * Product::kDepth) {
+    const bool inside = first + 8 * Product::t() < size;
+    const int k = inside ? first + 8 * Product::t() : 0;
+    const Octet mu = Octet::at(algebra.input_mean + k);
+    uint4 weights[8];
+    Octet entries[4];
+    float offsets[4];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      variance = fmaf(weights.values[i], tile.rows[row][SmallTile::own_column() + i], variance);
+      const int row = min(first_row + 8 * Product::g() + i, last_row);
+      weights[i] = inside ? weight_vector(algebra, row, k) : uint4{};
     }
 #pragma unroll
-    for (int distance = 1; distance < 8; distance *= 2) {
-      variance += __shfl_xor_sync(~0u, variance, distance);
-      mean[half] += __shfl_xor_sync(~0u, mean[half], distance);
+    for (int j = 0; j < 4; ++j) {
+      entries[j] = Octet::at(columns + j * pitch + k);
+      offsets[j] = columns[j * pitch + size + PixelProduct::kSumColumn];
     }
-    if (SmallTile::own_column() == 0 && first_row + row < algebra.out_channels) {
-      const float count = algebra.pixels;
-      moments[blockIdx.x * algebra.out_channels + first_row + row] = {
-          blockIdx.x == 0 ? count : 0, mean[half], 0, count * variance};
+#pragma unroll
+    for (int pair = 0; pair < 8; pair += 2) {
+      float rows[2][8], high[2][4], low[2][4];
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        rows[i % 2][i / 2] = Octet::of<T>(weights[i / 2]).values[pair + i % 2];
+        means[i / 2] = fmaf(rows[i % 2][i / 2], mu.values[pair + i % 2], means[i / 2]);
+      }
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const int place = pair + j % 2;
+        const float entry = fmaf(-offsets[j / 2], mu.values[place], entries[j / 2].values[place]);
+        high[j % 2][j / 2] = round_to_tf32(entry);
+        low[j % 2][j / 2] = entry - high[j % 2][j / 2];
+      }
+      product.add(rows, low);
+      product.add(rows, high);
     }
   }
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    mean_parts[8 * Product::g() + i][4 * Product::warp() + Product::t()] = means[i];
+  }
+
+  product.finish([&](int row, int column, const Octet& weighted) {
+    const int channel = first_row + row;
+    float variance = 0, mean = 0;
+    if (channel <= last_row && first_column + column < size) {
+      const Octet weights = Octet::of<T>(weight_vector(algebra, channel, first_column + column));
+      store_octet(algebra.weighted_covariance + channel * size + first_column + column, weighted);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) variance = fmaf(weights.values[j], weighted.values[j], variance);
+    }
+    variance += __shfl_xor_sync(~0u, variance, 1);
+    variance += __shfl_xor_sync(~0u, variance, 2);
+    if (column != 0 || channel > last_row) return;
+    for (int part = 0; part < 4 * Product::kWarps; ++part) mean += mean_parts[row][part];
+    const float count = algebra.pixels;
+    moments[blockIdx.x * algebra.out_channels + channel] = {blockIdx.x == 0 ? count : 0, mean, 0,
+                                                            count * variance};
+  });
 }
 
 }  // namespace
@@ -91,9 +109,9 @@ void launch_gram_moments(const Queue& queue, const GramAlgebra& algebra,
   launch<covariance_kernel>(queue, algebra.in_channels, kAlgebraThreads,
                             product.pitch() * sizeof(float), product, partials, covariance,
                             algebra.input_mean);
-  const dim3 tiles(algebra.in_tiles(), ceil_div(algebra.out_channels, GramAlgebra::kTile));
+  const dim3 tiles(algebra.column_tiles(), ceil_div(algebra.out_channels, SmallProduct::kRows));
   with_16_bit_type(algebra.dtype, [&](auto element) {
-    launch<gram_moments_kernel<decltype(element)>>(queue, tiles, kAlgebraThreads, 0, algebra,
+    launch<gram_moments_kernel<decltype(element)>>(queue, tiles, SmallProduct::kThreads, 0, algebra,
                                                    static_cast<const float*>(covariance),
                                                    product.pitch(), moments);
   });

@@ -24,9 +24,6 @@ void launch_conv_centered(const Queue& queue, const ThinConv& conv, Statistics* 
 // conv_store.cu: writes y unless conv.output is null, and its moments unless `partials` is.
 void launch_conv_store(const Queue& queue, const ThinConv& conv, Moments* partials);
 
-// bn_stats.cu. `partials` is [sweep.partials()][channels].
-void launch_moments(const Queue& queue, const Sweep& sweep, const void* y, Moments* partials);
-
 struct RunningUpdate {
   float momentum;
   bool cumulative;  // The momentum is 1 / num_batches_tracked.
@@ -36,6 +33,10 @@ struct RunningUpdate {
 // bn_stats.cu: fills norm.statistics from `partials` and updates the running statistics.
 void launch_merge(const Queue& queue, const Moments* partials, int32_t count, int32_t channels,
                   const Normalization& norm, const RunningUpdate& update);
+
+// bn_stats.cu: the same from y. `partials` is [sweep.partials()][channels], unless that is one.
+void launch_statistics(const Queue& queue, const Sweep& sweep, const void* y, Moments* partials,
+                       const Normalization& norm, const RunningUpdate& update);
 
 // bn_stats.cu: fills norm.statistics from the running statistics.
 void launch_freeze(const Queue& queue, int32_t channels, const Normalization& norm);
@@ -72,7 +73,7 @@ struct Backward {
   Vector grad_bias, grad_bn_weight, grad_bn_bias;
 };
 
-// bn_backward.cu: gathers the sums, then calls launch_merge_sums.
+// bn_backward.cu: gathers the sums, and finishes them as launch_merge_sums does.
 void launch_sums(const Queue& queue, const Backward& backward);
 
 // bn_backward.cu: turns the sums into the corrections and the gradients of the small tensors.

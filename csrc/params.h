@@ -143,7 +143,8 @@ struct Sweep {
   int32_t least_shared_bytes;
 
   int32_t blocks() const { return tiles.value * slices; }
-  int32_t partials() const { return slices * (row_channels / channels.value); }
+  // Results that a channel has after a pass. If it is one, the pass finishes them itself.
+  FCB_HOST_DEVICE int32_t partials() const { return slices * (row_channels / channels.value); }
 };
 
 struct Strides {

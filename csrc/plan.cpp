@@ -216,8 +216,8 @@ void choose_backward(Plan& plan) {
 
 int32_t count_partials(const Plan& plan) {
   if (!plan.problem.batch_statistics) return 0;
-  if (plan.route == Route::kLibrary) return plan.sweep.partials();
-  if (plan.route == Route::kGram) return plan.gram.algebra.in_tiles();
+  if (plan.route == Route::kLibrary) return plan.sweep.partials() > 1 ? plan.sweep.partials() : 0;
+  if (plan.route == Route::kGram) return plan.gram.algebra.column_tiles();
   if (plan.route == Route::kRecomputed) return plan.measuring.tiling.partials();
   return plan.family == Family::kThin    ? plan.writing.tiling.partials()
          : plan.family == Family::kDense ? plan.dense.tiling.partials()
@@ -242,7 +242,7 @@ void lay_out_memory(Plan& plan) {
                                       : plan.depthwise.backward_workspace_bytes());
     }
   }
-  if (plan.partials && !plan.problem.needs_grad) {
+  if (plan.problem.batch_statistics && !plan.problem.needs_grad) {
     plan.statistics_offset = forward.take(statistics.bytes);
   }
   plan.statistics_bytes = statistics.bytes;

@@ -22,14 +22,17 @@ void cut_pixels(int chunks, int most_chunks, int multiprocessors, DenseTiling& t
   tiling.longer_tiles = chunks % tiling.tiles;
 }
 
-// Long products need a fourth stage. Short ones are all epilogue, which needs its buffers more.
-void share_memory(DenseEpilogue epilogue, const DeviceFacts& device, DenseTiling& tiling) {
+// Stages come first: more than two buffers are no faster, with an addend or without.
+void share_memory(const DeviceFacts& device, DenseTiling& tiling) {
+  constexpr int kLeastBuffers = 2;
   const int boxes = (device.shared_bytes - kBarrierBytes) / kBoxBytes;
   const int stage_boxes = tiling.tile_groups + tiling.tile_chunks + (tiling.longer_tiles > 0);
-  int least_buffers = epilogue == DenseEpilogue::kWithAddend || tiling.steps <= 4 ? 4 : 2;
-  if (const char* e = getenv("FCB_BUFFERS")) least_buffers = atoi(e);  // DEV
+  const int stages = std::min((boxes - 2 * kLeastBuffers) / stage_boxes, DenseTiling::kMaxStages);
+  const int period = tiling.passes * tiling.steps;
+  tiling.keeps_weights = period <= stages;
+  if (getenv("FCB_NOKEEP")) tiling.keeps_weights = false;  // DEV
+  tiling.stages = tiling.keeps_weights ? stages / period * period : stages;
   tiling.stage_bytes = stage_boxes * kBoxBytes;
-  tiling.stages = std::min((boxes - 2 * least_buffers) / stage_boxes, DenseTiling::kMaxStages);
   tiling.buffers = std::min((boxes - tiling.stages * stage_boxes) / 2, DenseTiling::kMaxBuffers);
 }
 
@@ -51,7 +54,7 @@ double estimate_cycles(const DenseConv& conv, DenseEpilogue epilogue, const Devi
   const auto tile_cycles = [&](int chunks) {
     const int own_chunks = ceil_div(chunks * tiling.tile_groups, 2);
     const double tensor = tiling.steps * 2 * own_chunks * kBoxProductCycles;
-    const double loads = (tiling.tile_groups + chunks) * kBoxSize * 2 * depth / kL2BytesPerCycle;
+    const double loads = ((tiling.keeps_weights ? 0 : tiling.tile_groups) + chunks) * kBoxSize * 2 * depth / kL2BytesPerCycle;
     return std::max(tensor, loads) + 500 + 400 * own_chunks;
   };
   const double compute = tiling.passes * (longer_rounds * tile_cycles(tiling.tile_chunks + 1) +
@@ -128,7 +131,7 @@ Choice<DenseConv> plan_dense(DenseConv conv, DenseEpilogue epilogue, const Devic
     int most = DenseTiling::kMaxChunks;
     if (const char* e = getenv("FCB_CHUNKS")) most = atoi(e);  // DEV
     cut_pixels(conv.terms[0].patches.chunks(), most, device.multiprocessors, tiling);
-    share_memory(epilogue, device, tiling);
+    share_memory(device, tiling);
     const double cycles = estimate_cycles(conv, epilogue, device);
     if (cycles < best.cycles) best = {conv, cycles};
   }

@@ -73,9 +73,9 @@ Choice<Gram> plan_gram(const Problem& problem, const DeviceFacts& device) {
   const Patches gradient = Patches::matrix(input.pixels(), forward.out_channels);
 
   GramAlgebra algebra{problem.dtype, input.pixels(), input.channels, forward.out_channels};
+  const int tiles = algebra.column_tiles() * ceil_div(input.channels, GramAlgebra::kTileRows);
   algebra.curvature_splits =
-      std::clamp(2 * device.multiprocessors / (algebra.in_tiles() * algebra.in_tiles()), 1,
-                 ceil_div(algebra.out_channels, GramAlgebra::kTile));
+      std::clamp(3 * device.multiprocessors / tiles, 1, std::min(ceil_div(algebra.out_channels, 128), GramAlgebra::kMaxCurvatureSplits));
   const auto covariance = plan_product(problem.dtype, input, input, true, device);
   const auto product = plan_product(problem.dtype, gradient, input, false, device);
   const auto input_gradient = plan_dense({problem.dtype, input.channels, 2, {{gradient}, {input}}},

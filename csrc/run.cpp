@@ -180,11 +180,10 @@ void run_forward(const Plan& plan, Address stream, Address input, Address weight
   norm.eps = eps;
 
   Moments* partials = problem.batch_statistics ? pointer<Moments>(workspace) : nullptr;
-  if (partials && !statistics) statistics = workspace + plan.statistics_offset;
+  if (problem.batch_statistics && !statistics) statistics = workspace + plan.statistics_offset;
   norm.statistics = pointer<Statistics>(statistics);
   if (plan.route == Route::kLibrary) {
     y = input;
-    if (partials) launch_moments(queue, plan.sweep, pointer(y), partials);
   } else if (plan.route == Route::kStored) {
     store_y(plan, queue, input, weight, y, partials);
   } else if (plan.route == Route::kRecomputed) {
@@ -193,10 +192,14 @@ void run_forward(const Plan& plan, Address stream, Address input, Address weight
     gram_forward(plan.gram, queue, input, weight, statistics, workspace);
   }
 
-  if (partials) {
+  if (problem.batch_statistics) {
     const RunningUpdate update{momentum.value_or(0), !momentum && num_batches_tracked,
                                pointer<int64_t>(num_batches_tracked)};
-    launch_merge(queue, partials, plan.partials, channels, norm, update);
+    if (plan.route == Route::kLibrary) {
+      launch_statistics(queue, plan.sweep, pointer(y), partials, norm, update);
+    } else {
+      launch_merge(queue, partials, plan.partials, channels, norm, update);
+    }
   } else if (statistics) {
     launch_freeze(queue, channels, norm);  // The running statistics may move before backward.
   }

@@ -45,6 +45,10 @@ __device__ __forceinline__ void copy_word_async(void* shared, const void* global
                : "memory");
 }
 
+__device__ __forceinline__ void prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 __device__ __forceinline__ void commit_async_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -115,6 +119,12 @@ __device__ __forceinline__ float min_or_nan(float a, float b) {
   float result;
   asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
   return result;
+}
+
+__device__ __forceinline__ float round_to_tf32(float x) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return __uint_as_float(bits);
 }
 
 // Good to 1 and 2 units in the last place; results below 2^-126 are zero.

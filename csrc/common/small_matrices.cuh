@@ -1,7 +1,7 @@
 // The Gram route's algebra: adding up a product's partials, and multiplying small float32 matrices.
 #pragma once
 
-#include <mma.h>
+#include <cute/arch/mma_sm80.hpp>
 
 #include "common/elements.cuh"
 #include "gram.h"
@@ -22,7 +22,7 @@ __device__ __forceinline__ void add_up_row(const PixelProduct& product, const fl
     double own[4] = {};
     if (team < teams && vector < vectors) {
       const float4* column = reinterpret_cast<const float4*>(partials) + row * vectors + vector;
-#pragma unroll 8
+#pragma unroll 12
       for (int split = team; split < product.splits; split += teams) {
         const float4 value = column[int64_t{split} * product.left.channels * vectors];
         own[0] += value.x, own[1] += value.y, own[2] += value.z, own[3] += value.w;
@@ -42,115 +42,89 @@ __device__ __forceinline__ void add_up_row(const PixelProduct& product, const fl
 
 // Eight adjacent entries of a matrix.
 struct Octet {
-  float values[8] = {};
+  float values[8];
+
+  __device__ static Octet at(const float* address) {
+    const float4* halves = reinterpret_cast<const float4*>(address);
+    const float4 low = halves[0], high = halves[1];
+    return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+  }
 
   template <class T>
-  __device__ static Octet at(const T* address) {
+  __device__ static Octet of(uint4 vector) {
     Octet octet;
-    if constexpr (std::is_same_v<T, float>) {
-      const float4* halves = reinterpret_cast<const float4*>(address);
-      const float4 low = halves[0], high = halves[1];
-      return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
-    } else {
-      unpack<T>(*reinterpret_cast<const uint4*>(address), octet.values);
-    }
+    unpack<T>(vector, octet.values);
     return octet;
   }
 };
 
-struct alignas(32) SmallTile {
-  static constexpr int kSize = GramAlgebra::kTile;
-  static constexpr int kPitch = kSize + 4;
-  float rows[kSize][kPitch];
+// Eight entries of W, from `column` on.
+__device__ __forceinline__ uint4 weight_vector(const GramAlgebra& algebra, int row, int column) {
+  return static_cast<const uint4*>(algebra.weight)[(row * algebra.in_channels + column) / 8];
+}
 
-  // A thread's octets are rows own_row() and own_row() + 32, from own_column().
-  __device__ static int own_row() { return threadIdx.x / 8; }
-  __device__ static int own_column() { return threadIdx.x % 8 * 8; }
+// A 64 x 32 tile of a product in TF32, which holds 16-bit values exactly. The matrices are so small
+// that latency is all: operands go from the L2 cache straight into registers, and a block's warps
+// share out the sum. Lane 4 g + t brings rows 8 g + i and columns 4 g + j, at two places in the sum
+// that depend on t alone.
+class SmallProduct {
+ public:
+  static constexpr int kWarps = 4, kThreads = 32 * kWarps;
+  static constexpr int kRows = GramAlgebra::kTileRows, kColumns = GramAlgebra::kTileColumns;
+  static constexpr int kDepth = 32;  // Of a warp's turn at the sum.
 
-  __device__ void put(int row, const Octet& octet) {
-    const float* v = octet.values;
-    auto* halves = reinterpret_cast<float4*>(&rows[row][own_column()]);
-    halves[0] = {v[0], v[1], v[2], v[3]}, halves[1] = {v[4], v[5], v[6], v[7]};
-  }
-};
+  __device__ static int warp() { return threadIdx.x / 32; }
+  __device__ static int g() { return threadIdx.x % 32 / 4; }
+  __device__ static int t() { return threadIdx.x % 4; }
 
-// One tile of left x right over k in [begin, end), in TF32, which holds a 16-bit left side exactly.
-// With kSplitRight, the right side is taken in two parts and keeps 21 bits. `left(k, row, column)`
-// and `right(k, row, column)` give an octet of the operand's tile that starts at k; the left one's
-// rows run along k if kTransposed. Run by the whole block, and ends with its barrier.
-template <bool kTransposed, bool kSplitRight, class Left, class Right>
-__device__ __forceinline__ const SmallTile& multiply_small(int begin, int end, Left left,
-                                                           Right right) {
-  namespace wmma = nvcuda::wmma;
-  using LeftLayout = std::conditional_t<kTransposed, wmma::col_major, wmma::row_major>;
-  using Tf32 = wmma::precision::tf32;
-  __shared__ SmallTile a, b;
-  const int row = threadIdx.x / 64 * 16, column = threadIdx.x / 32 % 2 * 32;  // The warp's.
-  wmma::fragment<wmma::accumulator, 16, 16, 8, float> sums[2];
-  for (auto& fragment : sums) wmma::fill_fragment(fragment, 0);
-
-  Octet next_a[2], next_b[2];
-  const auto fetch = [&](int k) {
+  __device__ __forceinline__ void add(const float (&rows)[2][8], const float (&columns)[2][4]) {
+    const auto bits = [](float value) { return __float_as_uint(value); };
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      next_a[i] = left(k, SmallTile::own_row() + 32 * i, SmallTile::own_column());
-      next_b[i] = right(k, SmallTile::own_row() + 32 * i, SmallTile::own_column());
-    }
-  };
-  fetch(begin);
-  for (int first = begin; first < end; first += SmallTile::kSize) {
+    for (int i = 0; i < 8; i += 2) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      a.put(SmallTile::own_row() + 32 * i, next_a[i]);
-      b.put(SmallTile::own_row() + 32 * i, next_b[i]);
-    }
-    __syncthreads();
-    if (first + SmallTile::kSize < end) fetch(first + SmallTile::kSize);
-#pragma unroll
-    for (int k = 0; k < SmallTile::kSize; k += 8) {
-      wmma::fragment<wmma::matrix_a, 16, 16, 8, Tf32, LeftLayout> of_a;
-      wmma::load_matrix_sync(of_a, kTransposed ? &a.rows[k][row] : &a.rows[row][k],
-                             SmallTile::kPitch);
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        wmma::fragment<wmma::matrix_b, 16, 16, 8, Tf32, wmma::row_major> high, low;
-        wmma::load_matrix_sync(low, &b.rows[k][column + 16 * j], SmallTile::kPitch);
-#pragma unroll
-        for (int i = 0; i < high.num_elements; ++i) {
-          high.x[i] = wmma::__float_to_tf32(low.x[i]);
-          low.x[i] -= high.x[i];
-        }
-        if constexpr (kSplitRight) wmma::mma_sync(sums[j], of_a, low, sums[j]);
-        wmma::mma_sync(sums[j], of_a, high, sums[j]);
+      for (int j = 0; j < 4; ++j) {
+        float &d0 = sums_[i][j], &d1 = sums_[i][j + 4];
+        float &d2 = sums_[i + 1][j], &d3 = sums_[i + 1][j + 4];
+        cute::SM80_16x8x8_F32TF32TF32F32_TN::fma(
+            d0, d1, d2, d3, bits(rows[0][i]), bits(rows[0][i + 1]), bits(rows[1][i]),
+            bits(rows[1][i + 1]), bits(columns[0][j]), bits(columns[1][j]), d0, d1, d2, d3);
       }
     }
-    __syncthreads();
   }
+
+  // Adds up the warps, and calls `use(row, column, octet)` for two octets of the tile. The four
+  // lanes of a quad have one row. Run by the whole block.
+  template <class Use>
+  __device__ __forceinline__ void finish(Use use) const {
+    __shared__ float4 parts[kWarps][8][2][32];
+    const int lane = threadIdx.x % 32;
 #pragma unroll
-  for (int j = 0; j < 2; ++j) {
-    wmma::store_matrix_sync(&a.rows[row][column + 16 * j], sums[j], SmallTile::kPitch,
-                            wmma::mem_row_major);
+    for (int i = 0; i < 16; ++i) {
+      const float* four = &sums_[i / 2][i % 2 * 4];
+      parts[warp()][i / 2][i % 2][lane] = {four[0], four[1], four[2], four[3]};
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = warp(), turn = 0; turn < 2; ++turn, i += kWarps) {
+      Octet total{};
+#pragma unroll
+      for (int part = 0; part < 2 * kWarps; ++part) {
+        const float4 four = parts[part / 2][i][part % 2][lane];
+        float* into = &total.values[part % 2 * 4];
+        into[0] += four.x, into[1] += four.y, into[2] += four.z, into[3] += four.w;
+      }
+      use(8 * g() + i, 8 * t(), total);
+    }
   }
-  __syncthreads();
-  return a;
-}
 
-// Copies the part of a tile that lies inside a dense matrix to its place there.
-__device__ __forceinline__ void store_tile(const SmallTile& tile, float* matrix, int first_row,
-                                           int rows, int first_column, int columns) {
-  const int column = threadIdx.x % 16 * 4;
-  if (first_column + column >= columns) return;
-  for (int row = threadIdx.x / 16; row < min(SmallTile::kSize, rows - first_row); row += 16) {
-    *reinterpret_cast<float4*>(matrix + (first_row + row) * columns + first_column + column) =
-        *reinterpret_cast<const float4*>(&tile.rows[row][column]);
-  }
-}
+ private:
+  float sums_[8][8] = {};  // Rows 8 g + i, columns 8 t + j.
+};
 
-// W's octet, or zeros outside it.
-template <class T>
-__device__ __forceinline__ Octet weight_octet(const GramAlgebra& algebra, int row, int column) {
-  if (row >= algebra.out_channels || column >= algebra.in_channels) return {};
-  return Octet::at(static_cast<const T*>(algebra.weight) + row * algebra.in_channels + column);
+__device__ __forceinline__ void store_octet(float* address, const Octet& octet) {
+  const float* v = octet.values;
+  float4* halves = reinterpret_cast<float4*>(address);
+  halves[0] = {v[0], v[1], v[2], v[3]}, halves[1] = {v[4], v[5], v[6], v[7]};
 }
 
 }  // namespace fcb

@@ -50,14 +50,11 @@ struct Span {
   }
 };
 
-// For passes that read two tensors; a pass that reads one can afford twice as many.
 constexpr int kRingDepth = 6;
 
 // The loads of one tensor that are in flight.
-template <int kSlots>
 struct Ring {
-  static constexpr int kDepth = kSlots;
-  uint4 slots[kDepth][Sweep::kThreads];
+  uint4 slots[kRingDepth][Sweep::kThreads];
 
   template <class T>
   __device__ void fetch(const void* tensor, const Span<T>& span) {
@@ -172,8 +169,10 @@ class Sweeper {
 
   // A thread's way through its steps. `fetch(span)` starts a step's loads and `consume(span)` uses
   // them. A pass that follows a writer runs backwards, and so starts on what the L2 cache holds.
-  template <int kDepth, bool kBackwards>
+  template <bool kBackwards>
   class Walk {
+    static constexpr int kDepth = kRingDepth;
+
    public:
     __device__ explicit Walk(const Sweeper& sweeper)
         : sweeper_(sweeper),
@@ -219,16 +218,69 @@ class Sweeper {
     Cursor ahead_, behind_;
   };
 
-  template <int kDepth, bool kBackwards>
-  __device__ Walk<kDepth, kBackwards> walk() const {
-    return Walk<kDepth, kBackwards>(*this);
+  template <bool kBackwards>
+  __device__ Walk<kBackwards> walk() const {
+    return Walk<kBackwards>(*this);
   }
 
-  // Merges the lanes of each channel in a fixed order and writes the block's row of `partials`.
-  // `space` may overlay the rings.
-  template <class Value, class Merge>
+  // Calls `consume(span, values)` for each step, backwards. A pass that only reads one tensor has
+  // the registers to do without a ring and its second cursor: one batch loads while one is used.
+  template <class Consume>
+  __device__ __forceinline__ void read_backwards(const void* tensor, Consume consume) const {
+    constexpr int kBatch = 6;
+    struct Batch {
+      uint4 vectors[kBatch];
+      Cursor cursors[kBatch];
+    };
+    const uint4* const vectors = static_cast<const uint4*>(tensor);
+    Cursor cursor = cursor_at(max(steps_ - 1, 0));
+    int left = steps_;
+
+    // Only a last step can reach the tensor's end.
+    if (kGeneral && left > 0) {
+      const Span<T> span = span_at(cursor);
+      float values[kWidth] = {};
+#pragma unroll
+      for (int lane = 0; lane < kWidth; ++lane) {
+        if (span.has(lane)) values[lane] = reinterpret_cast<const T*>(vectors + span.vector)[lane];
+      }
+      consume(span, values);
+      advance<true>(cursor), --left;
+    }
+
+    const auto load = [&](Batch& batch, int count) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        batch.cursors[i] = cursor;
+        if (i < count) batch.vectors[i] = __ldcg(vectors + cursor.vector);
+        advance<true>(cursor);
+      }
+    };
+    const auto use = [&](const Batch& batch, int count) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (i >= count) break;
+        float values[kWidth];
+        unpack<T>(batch.vectors[i], values);
+        consume(span_at</*kMayEnd=*/false>(batch.cursors[i]), values);
+      }
+    };
+    Batch even, odd;
+    load(even, left);
+#pragma unroll 1
+    for (; left > 0; left -= 2 * kBatch) {
+      load(odd, left - kBatch);
+      use(even, left);
+      load(even, left - 2 * kBatch);
+      use(odd, left - kBatch);
+    }
+  }
+
+  // Merges the lanes of each channel in a fixed order. A thread that keeps a channel calls
+  // `use(its index among the partials, the block's result)`. `space` may overlay the rings.
+  template <class Value, class Merge, class Use>
   __device__ void reduce(Value (&values)[kWidth], Merge merge, ReductionSpace<T, Value>& space,
-                         Value* partials) const {
+                         Use use) const {
     const int channels = sweep_.tile_channels;
     int members = Sweep::kThreads;  // Member m of channel c stands at m * channels + c.
     __syncthreads();
@@ -258,7 +310,7 @@ class Sweeper {
       __syncthreads();
     }
     if (keeps_channel()) {
-      partials[int64_t{slice_} * sweep_.row_channels + kept_row_channel()] = space[threadIdx.x];
+      use(int64_t{slice_} * sweep_.row_channels + kept_row_channel(), space[threadIdx.x]);
     }
   }
 
@@ -285,10 +337,11 @@ class Sweeper {
     }
   }
 
+  template <bool kMayEnd = true>
   __device__ __forceinline__ Span<T> span_at(const Cursor& cursor) const {
     if constexpr (kGeneral) {
       const int place = cursor.column * kWidth - lead_;
-      const int in_tensor = cursor.vector == sweep_.last_vector ? sweep_.last_lanes : kWidth;
+      const int in_tensor = kMayEnd && cursor.vector == sweep_.last_vector ? sweep_.last_lanes : kWidth;
       const int in_tile = sweep_.tile_channels * sweep_.inner.value - place;
       return {cursor.vector, max(-place, 0), min(in_tile, in_tensor), in_tensor};
     } else {

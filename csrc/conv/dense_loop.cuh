@@ -235,13 +235,17 @@ class DenseLoop {
   __device__ __forceinline__ void load() const {
     TileWalk walk(params_.conv);
     RingCursor stage;
+    bool needs_weights = true;
     for (DenseTile tile; walk.next(tile);) {
 #pragma unroll 1
-      for (int term = 0; term < params_.conv.term_count; ++term) load_term(tile, term, stage);
+      for (int term = 0; term < params_.conv.term_count; ++term) {
+        load_term(tile, term, needs_weights, stage);
+      }
+      if (tiling_.keeps_weights && stage.lap == 1) needs_weights = false;
     }
   }
 
-  __device__ __forceinline__ void load_term(const DenseTile& tile, int term,
+  __device__ __forceinline__ void load_term(const DenseTile& tile, int term, bool needs_weights,
                                             RingCursor& stage) const {
     const Patches& patches = params_.conv.terms[term].patches;
     Corner corners[DenseTiling::kMaxChunks];
@@ -257,15 +261,17 @@ class DenseLoop {
         Barrier& full = barriers().full[stage.slot];
         char* box = stage_at(stage.slot);
         barriers().empty[stage.slot].wait(stage.lap ^ 1);
-        full.arrive_and_expect_tx((tiling_.tile_groups + tile.chunks) * kBoxBytes);
+        full.arrive_and_expect_tx((needs_weights * tiling_.tile_groups + tile.chunks) * kBoxBytes);
 #pragma unroll
         for (int i = 0; i < DenseTiling::kMaxChunks; ++i) {
           if (i >= tile.chunks) break;
           load_box(params_.inputs[term], patches, corners[i], down, right, channel,
                    box + (tiling_.tile_groups + i) * kBoxBytes, full);
         }
-        cute::SM90_TMA_LOAD_3D::copy(&params_.weights[term], word_of(full), kEvictNormal, box,
-                                     channel, tap, tile.channel);
+        if (needs_weights) {
+          cute::SM90_TMA_LOAD_3D::copy(&params_.weights[term], word_of(full), kEvictNormal, box,
+                                       channel, tap, tile.channel);
+        }
         stage.advance(tiling_.stages);
       }
       right += patches.width.dilation;
