@@ -1,6 +1,5 @@
 // Convolutions whose epilogue normalises, scales and activates: y never reaches memory.
 #include "common/activation.cuh"
-#include "common/normalization.cuh"
 #include "conv/thin_loop.cuh"
 
 namespace fcb {
@@ -12,7 +11,7 @@ struct EvalOptions {
 };
 
 template <class T, bool kWgmma, bool kChannelsLast>
-__global__ void __launch_bounds__(kThinThreads, 1)
+__global__ void __launch_bounds__(kThinThreads<kWgmma>, 1)
     thin_eval_kernel(const __grid_constant__ ThinConv conv,
                      const __grid_constant__ Normalization norm, EvalOptions options) {
   extern __shared__ __align__(128) uint4 shared[];
@@ -23,34 +22,21 @@ __global__ void __launch_bounds__(kThinThreads, 1)
   if (!options.follows_merge) wait_for_previous_kernel();
   loop.prepare();
   if (options.follows_merge) wait_for_previous_kernel();
-  auto& tables = loop.header().epilogue;
-  float *const means = tables[0], *const gains = tables[1], *const shifts = tables[2];
-  if (threadIdx.x < ThinTiling::kTileChannels) {
-    Affine affine{};
-    if (threadIdx.x < loop.channels.count) {
-      affine = channel_affine(norm, loop.channels.first + threadIdx.x);
-    }
-    means[threadIdx.x] = affine.mean;
-    gains[threadIdx.x] = options.only_center ? 1 : affine.gain;
-    shifts[threadIdx.x] = affine.shift;
-  }
-  __syncthreads();
+  loop.load_affines(norm, options.only_center);
 
-  loop.template run</*kBackwards=*/false>([&](const ThinChunk& chunk, Accumulators& y,
-                                              const float (&unscale)[2]) {
-    const float sample_scale = norm.sample_scale.data ? load(norm.sample_scale, chunk.sample) : 1;
+  loop.template run</*kBackwards=*/false>(
+      [&](const ThinChunk& chunk, Accumulators& y, const float (&unscale)[2]) {
+        const float sample_scale = sample_scale_of(norm, chunk);
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      if (r >= loop.channels.per_thread) break;
-      const int channel = loop.channels.own + r;
-      const float mean = means[channel];
-      const float gain = gains[channel] * sample_scale, shift = shifts[channel] * sample_scale;
+        for (int r = 0; r < 2; ++r) {
+          if (r >= loop.channels.per_thread) break;
+          const auto [mean, gain, shift] = loop.affine(r, sample_scale);
 #pragma unroll
-      for (float& value : y[r]) value = fmaf(fmaf(value, unscale[r], -mean), gain, shift);
-      activate(norm, y[r]);
-    }
-    writer.write(chunk, y);
-  });
+          for (float& value : y[r]) value = fmaf(fmaf(value, unscale[r], -mean), gain, shift);
+          activate(norm, y[r]);
+        }
+        writer.write(chunk, y);
+      });
 }
 
 void launch_thin_eval(const Queue& queue, const ThinConv& conv, const Normalization& norm,

@@ -39,7 +39,7 @@ __device__ __forceinline__ Moments merge_quad(Moments moments) {
 
 // `partials` is [warpgroups of the grid's row][out_channels].
 template <class T, bool kWgmma, bool kStore, bool kChannelsLast>
-__global__ void __launch_bounds__(kThinThreads, 1)
+__global__ void __launch_bounds__(kThinThreads<kWgmma>, 1)
     thin_moments_kernel(const __grid_constant__ ThinConv conv, Moments* partials) {
   extern __shared__ __align__(128) uint4 shared[];
   ThinLoop<T, kWgmma> loop(conv, shared);

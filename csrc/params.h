@@ -177,10 +177,8 @@ struct ThinTiling {
   static constexpr int kChunk = 128;        // and its N.
   static constexpr int kWarpgroupThreads = 128;
   static constexpr int kMaxWarpgroups = 4;
-  static constexpr int kHeaderBytes = 1536;
+  static constexpr int kHeaderBytes = 1792;
   static constexpr int kMapCells = 9;  // For each chunk of the position map.
-  static constexpr int kRowsInFlight =
-      4;  // Cells, one above the other, that a thread loads at once.
 
   struct alignas(4) Tap {
     uint8_t group, row, column, plane;
@@ -190,6 +188,15 @@ struct ThinTiling {
   // (low half) and how much further the other 8 do (high half): the low word of a wgmma descriptor.
   struct alignas(8) Step {
     uint32_t weights, input;
+  };
+
+  // Consecutive taps of one filter row, whose input is evenly spaced. The weight gradient keeps
+  // 16 sums a thread for each.
+  static constexpr int kRunTaps = 4;
+  static constexpr int kMaxRuns = 7;
+  struct TapRun {
+    int32_t first_tap, taps;
+    uint32_t input, spacing;  // In cells.
   };
 
   int32_t blocks, channel_tiles;  // The grid.
@@ -224,6 +231,11 @@ struct ThinTiling {
   Tap taps[kMaxTaps];
   Step steps[kMaxSteps];
 
+  // In backward only.
+  int32_t gradient_rows;  // tile_rows of the second pass.
+  int32_t run_count;
+  TapRun runs[kMaxRuns];
+
   int32_t partials() const { return blocks * warpgroups; }
   int32_t shared_bytes() const {
     // compute-sanitizer takes wgmma's right operand for one block of two chunks' cells. What
@@ -233,6 +245,20 @@ struct ThinTiling {
            kVectorBytes * (weight_cells + warpgroups * (tile_cells + staging_cells) + tail);
   }
 };
+
+// Forward's kernels, and backward's two.
+enum class ThinPass : int32_t { kForward, kSums, kWeightGradient };
+
+// As many as the registers allow: 128 a thread with four, 168 with three, 255 with two.
+FCB_HOST_DEVICE constexpr int most_warpgroups(ThinPass pass, bool wgmma) {
+  if (pass == ThinPass::kWeightGradient) return 2;
+  return pass == ThinPass::kForward && wgmma ? ThinTiling::kMaxWarpgroups : 3;
+}
+
+// Cells, one above the other, that a thread loads at once. Two warpgroups hide fewer waits.
+FCB_HOST_DEVICE constexpr int rows_in_flight(ThinPass pass) {
+  return pass == ThinPass::kWeightGradient ? 8 : 4;
+}
 
 struct ThinConv {
   DType dtype;

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "plan.h"
+#include "thin_backward.h"
 
 namespace fcb {
 namespace {
@@ -12,7 +13,7 @@ constexpr int kSlots = Tiling::kSlots;
 constexpr int kChunk = Tiling::kChunk;
 constexpr int64_t kIndexLimit = int64_t{1} << 30;
 
-int parts(const Problem& problem) { return problem.dtype == DType::kFloat32 ? 2 : 1; }
+int parts(DType dtype) { return dtype == DType::kFloat32 ? 2 : 1; }
 
 int cell_pixels(const Tiling& tiling) { return kSlots >> tiling.pixel_shift; }
 
@@ -60,30 +61,61 @@ void lay_out_cells(const ConvShape& shape, Tiling& tiling) {
   }
 }
 
+// Where a tap's input starts in a part of the tile.
+uint32_t input_cell(const ThinConv& conv, int index) {
+  const ThinShape& shape = conv.shape;
+  const Tiling& tiling = conv.tiling;
+  const Tiling::Tap tap = tiling.taps[index];
+  return tap.plane * tiling.plane_cells + tap.row / shape.stride_height * tiling.pitch.value +
+         tap.column / shape.stride_width;
+}
+
 // The weights stand as: each tap's high part, a tap of zeros, each tap's low part.
 // The input tile stands as: low part, high part.
-void list_steps(const Problem& problem, Tiling& tiling) {
-  const ConvShape& shape = problem.shape;
-  const auto input_cell = [&](int index) -> uint32_t {
-    const Tiling::Tap tap = tiling.taps[index];
-    return tap.plane * tiling.plane_cells + tap.row / shape.stride_height * tiling.pitch.value +
-           tap.column / shape.stride_width;
-  };
+void list_steps(ThinConv& conv) {
+  Tiling& tiling = conv.tiling;
+  const auto cell = [&](int tap) { return input_cell(conv, tap); };
   const auto operand = [](uint32_t first, uint32_t distance) { return first | distance << 16; };
 
   Tiling::Step* step = tiling.steps;
   const int taps = tiling.tap_count;
   // Tensor cores truncate as they accumulate, so the small products, high x low, go first.
-  for (int tap = 0; parts(problem) == 2 && tap < taps; ++tap) {
+  for (int tap = 0; parts(conv.dtype) == 2 && tap < taps; ++tap) {
     *step++ = {operand(tap * tiling.tap_cells, (taps + 1) * tiling.tap_cells),
-               operand(input_cell(tap), tiling.part_cells)};
+               operand(cell(tap), tiling.part_cells)};
   }
-  const uint32_t high_part = (parts(problem) - 1) * tiling.part_cells;
+  const uint32_t high_part = (parts(conv.dtype) - 1) * tiling.part_cells;
   for (int tap = 0; tap < taps; tap += 2) {
-    const uint32_t distance = tap + 1 < taps ? input_cell(tap + 1) - input_cell(tap) : 0;
+    const uint32_t distance = tap + 1 < taps ? cell(tap + 1) - cell(tap) : 0;
     *step++ = {operand(tap * tiling.tap_cells, tiling.tap_cells),
-               operand(high_part + input_cell(tap), distance)};
+               operand(high_part + cell(tap), distance)};
   }
+}
+
+// Returns false if the filter takes more runs than there are registers for.
+bool list_runs(ThinConv& conv) {
+  Tiling& tiling = conv.tiling;
+  tiling.run_count = 0;
+  Tiling::TapRun* run = nullptr;
+  for (int index = 0; index < tiling.tap_count; ++index) {
+    const Tiling::Tap tap = tiling.taps[index];
+    const bool starts_row = tap.column == tiling.planes[tap.plane].column;
+    const uint32_t cell = input_cell(conv, index);
+    if (starts_row || run->taps == Tiling::kRunTaps) {
+      if (tiling.run_count == Tiling::kMaxRuns) return false;
+      run = &tiling.runs[tiling.run_count++];
+      *run = {index, 1, cell, 0};
+    } else {
+      run->spacing = (cell - run->input) / run->taps++;
+    }
+  }
+  return true;
+}
+
+// Shares all strips' rows among the warpgroups of a grid row.
+void share_rows(int64_t strip_rows, Tiling& tiling) {
+  tiling.worker_rows = strip_rows / tiling.partials();
+  tiling.longer_workers = strip_rows % tiling.partials();
 }
 
 void size_channel_tiles(const Problem& problem, int most_channels, bool writes, Tiling& tiling) {
@@ -94,8 +126,8 @@ void size_channel_tiles(const Problem& problem, int most_channels, bool writes, 
   tiling.thread_channels = ceil_div(tiling.tile_channels, 32);
   tiling.tap_cells = 32 * tiling.thread_channels;
   // With one channel a thread, the product's unused rows reach a few cells past the last tap.
-  tiling.weight_cells = (parts(problem) * tiling.tap_count + 1) * tiling.tap_cells + 8;
-  tiling.step_count = (parts(problem) - 1) * tiling.tap_count + ceil_div(tiling.tap_count, 2);
+  tiling.weight_cells = (parts(problem.dtype) * tiling.tap_count + 1) * tiling.tap_cells + 8;
+  tiling.step_count = (parts(problem.dtype) - 1) * tiling.tap_count + ceil_div(tiling.tap_count, 2);
 
   // The pitches spread a warp's stores over the banks. NCHW rows have room for a carried sector.
   tiling.staging_pitch = problem.channels_last ? tiling.tile_channels + kVectorBytes / bytes
@@ -119,19 +151,20 @@ int tile_chunks(const Tiling& tiling, int rows) {
   return ceil_div((rows - 1) * tiling.pitch.value + tiling.strip_width, tiling.chunk_pitch);
 }
 
-void size_tile(const Problem& problem, int rows, Tiling& tiling) {
+void size_tile(DType dtype, int rows, Tiling& tiling) {
   tiling.tile_rows = rows;
   tiling.map_chunks = tiling.strips.value > 1 ? 1 : tile_chunks(tiling, rows);
   tiling.plane_cells = (rows + tiling.halo_rows) * tiling.pitch.value;
   tiling.part_cells = tiling.plane_count * tiling.plane_cells;
-  // The last chunk reads past the last row, into positions that nobody uses.
-  tiling.tile_cells = round_up(parts(problem) * tiling.part_cells + kChunk, 8);
+  // The last chunk reads past the last row, into positions that nobody uses. The taps that a run
+  // lacks lie up to 8 cells further.
+  tiling.tile_cells = round_up(parts(dtype) * tiling.part_cells + kChunk + 8, 8);
 }
 
 // The time is a soft maximum of a warpgroup's on its own and that of the multiprocessor's busiest
 // unit. The constants are fitted to an H100.
-double estimate_cycles(const Problem& problem, const DeviceFacts& device, bool writes,
-                       const Tiling& tiling) {
+double estimate_cycles(const Problem& problem, const DeviceFacts& device, ThinPass pass,
+                       bool writes, const Tiling& tiling) {
   const ConvShape& shape = problem.shape;
   const int bytes = element_bytes(problem.dtype);
   const int64_t own_rows = tiling.worker_rows + (tiling.longer_workers > 0);
@@ -145,7 +178,7 @@ double estimate_cycles(const Problem& problem, const DeviceFacts& device, bool w
   const double chunks =
       per_warpgroup([&](int rows) -> double { return tile_chunks(tiling, rows); });
   const double loads = per_warpgroup([&](int rows) -> double {
-    const int bands = ceil_div(rows + tiling.halo_rows, Tiling::kRowsInFlight);
+    const int bands = ceil_div(rows + tiling.halo_rows, rows_in_flight(pass));
     return tiling.plane_count * ceil_div(bands * tiling.pitch.value, Tiling::kWarpgroupThreads);
   });
   const double tiles = per_warpgroup([](int) { return 1.0; });
@@ -154,7 +187,8 @@ double estimate_cycles(const Problem& problem, const DeviceFacts& device, bool w
   const double tensor = chunks * tiling.step_count * (device.wgmma ? 64 : 150);
   const double instructions = chunks * (90 + 7 * tiling.step_count + (writes ? 100 : 0) +
                                         tiling.thread_channels * (writes ? 250 : 130)) +
-                              loads * (bytes == 4 ? 440 : 290) + tiles * 150;
+                              loads * rows_in_flight(pass) * (bytes == 4 ? 110 : 72.5) +
+                              tiles * 150;
   // The tensor cores take half of the register file's bandwidth while they run.
   const double compute = std::max(tensor, 0.5 * tensor + 1.35 * instructions);
   const double row_bytes = 1.0 * shape.out_width / tiling.strips.value * bytes;
@@ -173,6 +207,48 @@ double estimate_cycles(const Problem& problem, const DeviceFacts& device, bool w
   const double set_up =
       6000 + 400.0 * tiling.tap_count * tiling.thread_channels / tiling.warpgroups;
   return waves * (set_up + std::pow(std::pow(alone, 4) + std::pow(together, 4), 0.25));
+}
+
+// Replaces `best` if `conv` beats it with some height of its tiles.
+void try_tile_rows(const Problem& problem, const DeviceFacts& device, ThinPass pass, bool writes,
+                   ThinConv conv, std::optional<ThinChoice>& best) {
+  for (int rows = 1; rows <= problem.shape.out_height; ++rows) {
+    size_tile(problem.dtype, rows, conv.tiling);
+    if (conv.tiling.shared_bytes() > device.shared_bytes) break;
+    const double cycles = estimate_cycles(problem, device, pass, writes, conv.tiling);
+    if (!best || cycles < best->cycles) best = {conv, cycles};
+  }
+}
+
+std::optional<ThinChoice> choose_tiling(const Problem& problem, const DeviceFacts& device,
+                                        ThinPass pass, bool writes) {
+  const ConvShape& shape = problem.shape;
+  ThinConv conv{problem.dtype, device.wgmma, problem.channels_last, narrow(shape)};
+  Tiling& tiling = conv.tiling;
+  lay_out_cells(shape, tiling);
+
+  constexpr int kMaxWholeWidth = 4096;
+  std::optional<ThinChoice> best;
+  for (const int most_channels : {Tiling::kTileChannels, Tiling::kTileChannels / 2}) {
+    size_channel_tiles(problem, most_channels, writes, tiling);
+    for (const int most_width : {kMaxWholeWidth, kChunk, kChunk / 2, kChunk / 4}) {
+      size_strips(shape, most_width, tiling);
+      if (tiling.strips.value > 1 && most_width > kChunk) continue;
+      const int64_t strip_rows = shape.batch * tiling.strips.value * shape.out_height;
+      for (tiling.warpgroups = most_warpgroups(pass, device.wgmma); tiling.warpgroups > 0;
+           --tiling.warpgroups) {
+        tiling.blocks = std::clamp<int64_t>(device.multiprocessors / tiling.channel_tiles, 1,
+                                            ceil_div<int64_t>(strip_rows, tiling.warpgroups));
+        share_rows(strip_rows, tiling);
+        try_tile_rows(problem, device, pass, writes, conv, best);
+      }
+    }
+  }
+  if (!best) return best;
+  list_steps(best->conv);
+  set_strides(best->conv, shape.input, shape.weight);
+
+  return best;
 }
 
 }  // namespace
@@ -215,38 +291,44 @@ void set_strides(ThinConv& conv, const Strides& input, const Strides& weight) {
 
 std::optional<ThinChoice> plan_thin(const Problem& problem, const DeviceFacts& device,
                                     bool writes) {
-  const ConvShape& shape = problem.shape;
-  ThinConv conv{problem.dtype, device.wgmma, problem.channels_last, narrow(shape)};
-  Tiling& tiling = conv.tiling;
-  lay_out_cells(shape, tiling);
+  return choose_tiling(problem, device, ThinPass::kForward, writes);
+}
 
-  constexpr int kMaxWholeWidth = 4096;
-  std::optional<ThinChoice> best;
-  for (const int most_channels : {Tiling::kTileChannels, Tiling::kTileChannels / 2}) {
-    size_channel_tiles(problem, most_channels, writes, tiling);
-    for (const int most_width : {kMaxWholeWidth, kChunk, kChunk / 2, kChunk / 4}) {
-      size_strips(shape, most_width, tiling);
-      if (tiling.strips.value > 1 && most_width > kChunk) continue;
-      const int64_t strip_rows = shape.batch * tiling.strips.value * shape.out_height;
-      for (tiling.warpgroups = Tiling::kMaxWarpgroups; tiling.warpgroups > 0; --tiling.warpgroups) {
-        tiling.blocks = std::clamp<int64_t>(device.multiprocessors / tiling.channel_tiles, 1,
-                                            ceil_div<int64_t>(strip_rows, tiling.warpgroups));
-        tiling.worker_rows = strip_rows / tiling.partials();
-        tiling.longer_workers = strip_rows % tiling.partials();
-        for (int rows = 1; rows <= shape.out_height; ++rows) {
-          size_tile(problem, rows, tiling);
-          if (tiling.shared_bytes() > device.shared_bytes) break;
-          const double cycles = estimate_cycles(problem, device, writes, tiling);
-          if (!best || cycles < best->cycles) best = {conv, cycles};
-        }
-      }
-    }
+// Either pass reads what a writing convolution writes, at about the same cost.
+std::optional<ThinConv> plan_thin_backward(const Problem& problem, const DeviceFacts& device) {
+  if (thin_obstacle(problem) || problem.has_residual || problem.dtype == DType::kFloat32 ||
+      !problem.channels_last || problem.shape.out_channels % kSlots != 0 ||
+      problem.values_per_channel() >= kIndexLimit) {
+    return std::nullopt;
   }
-  if (!best) return best;
-  list_steps(problem, best->conv.tiling);
-  set_strides(best->conv, shape.input, shape.weight);
+  auto choice = choose_tiling(problem, device, ThinPass::kSums, /*writes=*/true);
+  if (!choice || !list_runs(choice->conv)) return std::nullopt;
 
-  return best;
+  // Fewer warpgroups leave room for taller tiles.
+  ThinConv& conv = choice->conv;
+  conv.tiling.gradient_rows = conv.tiling.tile_rows;
+  std::optional<ThinChoice> second;
+  try_tile_rows(problem, device, ThinPass::kWeightGradient, /*writes=*/true,
+                for_weight_gradient(conv), second);
+  conv.tiling.gradient_rows = second->conv.tiling.tile_rows;
+  return conv;
+}
+
+ThinConv for_weight_gradient(ThinConv conv) {
+  Tiling& tiling = conv.tiling;
+  tiling.warpgroups =
+      std::min(tiling.warpgroups, most_warpgroups(ThinPass::kWeightGradient, conv.wgmma));
+  share_rows(int64_t{conv.shape.batch} * tiling.strips.value * conv.shape.out_height, tiling);
+  size_tile(conv.dtype, tiling.gradient_rows, tiling);
+  list_steps(conv);
+  list_runs(conv);
+  return conv;
+}
+
+int64_t thin_backward_workspace_bytes(const ThinConv& conv) {
+  const Tiling tiling = for_weight_gradient(conv).tiling;
+  const int64_t tap_bytes = Tiling::kTileChannels * kSlots * sizeof(float);
+  return tap_bytes * tiling.tap_count * tiling.partials() * tiling.channel_tiles;
 }
 
 }  // namespace fcb

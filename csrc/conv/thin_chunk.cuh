@@ -59,8 +59,10 @@ struct ThinChunk {
   int pixel;  // The run's first, in its sample.
   int count;
   // The warpgroup's chunks join up until a sample or a strip's row ends.
-  int earlier;    // Pixels that it has handed over without a gap before these.
-  bool ends_run;  // Its next chunk does not start where this one ends.
+  int earlier;         // Pixels that it has handed over without a gap before these.
+  bool ends_run;       // Its next chunk does not start where this one ends.
+  const uint4* cells;  // The input of position 0, in the first plane.
+  bool usable;         // As in StagedTile.
 
   // Bit i says whether the thread's position i is a pixel.
   __device__ uint32_t pixel_mask() const {
@@ -80,15 +82,18 @@ struct ThinChannels {
   int count;
   int own;  // The thread's first, counted from the block's.
   int per_thread;
+  int gap;  // From the thread's first to its second.
 
-  __device__ explicit ThinChannels(const ThinConv& conv)
+  __device__ ThinChannels(const ThinConv& conv, int gap)
       : first(blockIdx.y * conv.tiling.tile_channels),
         count(min(conv.tiling.tile_channels, conv.shape.out_channels - first)),
-        own(threadIdx.x % kWarpgroupThreads / 4 * conv.tiling.thread_channels),
-        per_thread(conv.tiling.thread_channels) {}
+        own(threadIdx.x % kWarpgroupThreads / 4 * (gap == 1 ? conv.tiling.thread_channels : 1)),
+        per_thread(conv.tiling.thread_channels),
+        gap(gap) {}
 
-  __device__ bool has(int r) const { return r < per_thread && own + r < count; }
-  __device__ int index(int r) const { return first + own + r; }
+  __device__ int in_block(int r) const { return own + r * gap; }
+  __device__ bool has(int r) const { return r < per_thread && in_block(r) < count; }
+  __device__ int index(int r) const { return first + in_block(r); }
 };
 
 }  // namespace fcb

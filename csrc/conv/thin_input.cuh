@@ -15,7 +15,7 @@ struct StagedTile {
   float unscale;  // Undoes the scale of the split.
 };
 
-template <class T>
+template <class T, ThinPass kPass>
 class InputStager {
  public:
   __device__ InputStager(const ThinConv& conv, ThinHeader& header, uint4* cells, int warpgroup)
@@ -32,7 +32,7 @@ class InputStager {
 
  private:
   static constexpr int kLeastPeak = 11, kIdealPeak = 13;  // Exponents; float16 ends at 15.
-  static constexpr int kRows = ThinTiling::kRowsInFlight;
+  static constexpr int kRows = rows_in_flight(kPass);
   static constexpr int kCellVectors = kSlots / kLanes<T>;  // In global memory.
   using Bits = std::conditional_t<kSplit<T>, uint32_t, uint16_t>;
 
@@ -47,9 +47,22 @@ class InputStager {
       for (int i = 0; i < 4; ++i) poison = __hfma2(bit_cast<Pair>(words[i]), zero, poison);
       cells_[index] = {words[0], words[1], words[2], words[3]};
     });
+    if constexpr (kPass == ThinPass::kWeightGradient) clear_margins(tile);
     fence_async_proxy();
     const bool poisoned = bit_cast<uint32_t>(poison) & 0x7fff7fffu;
     return {sync_warpgroup_count(warpgroup_, poisoned) == 0, 1.f};
+  }
+
+  // The last chunk reaches up to a chunk's length past a plane's rows, where anything may be left.
+  // The weight gradient multiplies those cells by zero, so they must be finite.
+  __device__ __forceinline__ void clear_margins(const ThinTile& tile) const {
+    const ThinTiling& tiling = conv_.tiling;
+    const int cell = (tile.rows + tiling.halo_rows) * tiling.pitch.value + thread();
+    const int first = cell < tiling.plane_cells ? 0 : tiling.plane_count - 1;
+#pragma unroll 1
+    for (int plane = first; plane < tiling.plane_count; ++plane) {
+      cells_[plane * tiling.plane_cells + cell] = {};
+    }
   }
 
   // The scale follows from the tile's peak, which is only known afterwards. So a tile is split with
@@ -77,11 +90,12 @@ class InputStager {
       });
       fence_async_proxy();
       const uint32_t warp_peak = __reduce_max_sync(~0u, __float_as_uint(peak));
-      if (threadIdx.x % 32 == 0) peaks[threadIdx.x / 32 % 4] = warp_peak;
+      const int self = thread();
+      if (self % 32 == 0) peaks[self / 32] = warp_peak;
       const int faint_threads =
           sync_warpgroup_count(warpgroup_, faintest < __float_as_uint(kFaint));
 
-      const uint32_t tile_peak = __reduce_max_sync(~0u, peaks[threadIdx.x % 4]);
+      const uint32_t tile_peak = __reduce_max_sync(~0u, peaks[self % 4]);
       const int better = limit_scale(exponent_ + kIdealPeak - exponent_of(tile_peak));
       const bool suits = fits_half(tile_peak) && exponent_of(tile_peak) >= kLeastPeak;
       if (suits || better == exponent_) {

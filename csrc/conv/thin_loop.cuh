@@ -15,19 +15,21 @@
 
 #include "common/launch.cuh"
 #include "conv/thin_product.cuh"
+#include "conv/thin_read_pixels.cuh"
 #include "conv/thin_weights.cuh"
 #include "conv/thin_write_pixels.cuh"
 #include "conv/thin_write_planes.cuh"
 
 namespace fcb {
 
-constexpr int kThinThreads = ThinTiling::kMaxWarpgroups * kWarpgroupThreads;
+template <bool kWgmma, ThinPass kPass = ThinPass::kForward>
+constexpr int kThinThreads = most_warpgroups(kPass, kWgmma) * kWarpgroupThreads;
 
-template <class T, bool kWgmma>
+template <class T, bool kWgmma, ThinPass kPass = ThinPass::kForward>
 class ThinLoop {
  public:
   __device__ ThinLoop(const ThinConv& conv, uint4* shared)
-      : channels(conv),
+      : channels(conv, kPass == ThinPass::kForward ? 1 : kTransposedGap),
         conv_(conv),
         header_(*reinterpret_cast<ThinHeader*>(shared)),
         weights_(shared + ThinTiling::kHeaderBytes / kVectorBytes),
@@ -37,13 +39,14 @@ class ThinLoop {
   // This warpgroup among all that have the same channels.
   __device__ int worker() const { return blockIdx.x * conv_.tiling.warpgroups + warpgroup_; }
 
+  __device__ PixelReader<T> reader() const { return {conv_, channels, staging(), warpgroup_}; }
+
   template <bool kChannelsLast>
   __device__ auto writer() const {
-    uint4* staging = tile_ + conv_.tiling.tile_cells;
     if constexpr (kChannelsLast) {
-      return PixelWriter<T>(conv_, channels, staging, warpgroup_);
+      return PixelWriter<T>(conv_, channels, staging(), warpgroup_);
     } else {
-      return PlaneWriter<T>(conv_, channels, staging);
+      return PlaneWriter<T>(conv_, channels, staging());
     }
   }
 
@@ -51,8 +54,29 @@ class ThinLoop {
 
   // Run by the whole block before `run`.
   __device__ __forceinline__ void prepare() {
+#ifndef CUTE_ARCH_MMA_SM90A_ENABLED
+    if (kWgmma) __trap();  // The planner chooses wgmma only for sm_90a.
+#endif
     build_position_maps(conv_.tiling, maps());
-    weights_usable_ = stage_weights<T>(conv_, channels.first, channels.count, header_, weights_);
+    weights_usable_ = stage_weights<T>(conv_, channels, header_, weights_);
+  }
+
+  // Run by the whole block before `affine`.
+  __device__ __forceinline__ void load_affines(const Normalization& norm,
+                                               bool only_center = false) {
+    if (threadIdx.x < ThinTiling::kTileChannels) {
+      Affine affine{};
+      if (threadIdx.x < channels.count) affine = channel_affine(norm, channels.first + threadIdx.x);
+      if (only_center) affine.gain = 1;
+      header_.affines[threadIdx.x] = affine;
+    }
+    __syncthreads();
+  }
+
+  // Of the thread's channel r.
+  __device__ Affine affine(int r, float sample_scale) const {
+    const Affine affine = header_.affines[channels.in_block(r)];
+    return {affine.mean, affine.gain * sample_scale, affine.shift * sample_scale};
   }
 
   // Calls `epilogue(chunk, accumulators, unscale)` for each chunk, where the thread's channel r has
@@ -62,11 +86,12 @@ class ThinLoop {
   __device__ __forceinline__ void run(Epilogue epilogue) const {
     const ThinTiling& tiling = conv_.tiling;
     const int height = conv_.shape.out_height, width = conv_.shape.out_width;
-    InputStager<T> stager(conv_, header_, tile_, warpgroup_);
+    InputStager<T, kPass> stager(conv_, header_, tile_, warpgroup_);
 
     // The first workers take one row more than the others.
     const int begin = worker() * tiling.worker_rows + min(worker(), tiling.longer_workers);
     int rows_left = tiling.worker_rows + (worker() < tiling.longer_workers);
+    const int own_rows = rows_left;
     // Strips are counted through the batch. Backwards, rows are counted from a strip's bottom.
     const int first = kBackwards ? begin + rows_left - 1 : begin;
     int strip = first / height;
@@ -78,6 +103,11 @@ class ThinLoop {
       ThinTile tile;
       tile.sample = tiling.strips.divide(strip);
       tile.rows = min(min(tiling.tile_rows, height - row), rows_left);
+      // Warpgroups that start together would all load at once, then all multiply. Where writing
+      // does not set the pace, first tiles of different heights put them out of step.
+      if (kBackwards && rows_left == own_rows && own_rows >= 2 * tiling.tile_rows) {
+        tile.rows = min(tile.rows, (tiling.tile_rows * (warpgroup_ + 1) + 3) / 4);
+      }
       tile.row = kBackwards ? height - row - tile.rows : row;
       tile.column = (strip - tile.sample * tiling.strips.value) * tiling.strip_width;
       tile.width = min(tiling.strip_width, width - tile.column);
@@ -101,7 +131,8 @@ class ThinLoop {
         } else {
           multiply_mma<T>(tiling, weights_, tile_ + position, y);
         }
-        ThinChunk chunk{*map, tile.width, tile.sample, pixel, tile.width, 0, true};
+        ThinChunk chunk{*map, tile.width, tile.sample,      pixel, tile.width,
+                        0,    true,       tile_ + position, usable};
         if (tiling.strips.value > 1) {  // A chunk is one row of the strip.
           pixel += width;
         } else {
@@ -133,6 +164,8 @@ class ThinLoop {
     return weights_ + tiling.weight_cells + warpgroup * (tiling.tile_cells + tiling.staging_cells);
   }
 
+  __device__ uint4* staging() const { return tile_ + conv_.tiling.tile_cells; }
+
   __device__ PositionMap* maps() const {
     return reinterpret_cast<PositionMap*>(area_of(conv_.tiling.warpgroups));
   }
@@ -144,6 +177,11 @@ class ThinLoop {
   uint4* const tile_;
   bool weights_usable_ = false;
 };
+
+__device__ __forceinline__ float sample_scale_of(const Normalization& norm,
+                                                 const ThinChunk& chunk) {
+  return norm.sample_scale.data ? load(norm.sample_scale, chunk.sample) : 1;
+}
 
 // Calls `function(T{}, wgmma, channels_last)`, with the two flags as std::bool_constant.
 template <class Function>

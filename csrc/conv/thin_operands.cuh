@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/elements.cuh"
+#include "common/normalization.cuh"
 #include "common/ptx.cuh"
 
 namespace fcb {
@@ -26,7 +27,8 @@ struct alignas(16) ThinHeader {
   uint32_t warp_peaks[ThinTiling::kMaxWarpgroups][4];
   float slot_balance[ThinTiling::kMaxGroups][kSlots];
   float weight_unscale[ThinTiling::kTileChannels];
-  float epilogue[3][ThinTiling::kTileChannels];  // For the kernel's own use.
+  Affine affines[ThinTiling::kTileChannels];
+  float2 corrections[ThinTiling::kTileChannels];  // In backward.
 };
 static_assert(sizeof(ThinHeader) <= ThinTiling::kHeaderBytes);
 

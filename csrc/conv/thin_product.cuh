@@ -35,22 +35,21 @@ __device__ __forceinline__ void multiply_wgmma(const ThinTiling& tiling, const u
   const uint32_t weight_cell = uniform(shared_address(weights) / kVectorBytes);
   const uint32_t input_cell = uniform(shared_address(input) / kVectorBytes);
   const auto descriptor = [](uint32_t low, uint64_t core_cells) { return low | core_cells << 32; };
+  // Each step is a batch of its own, since ptxas ends a batch wherever a loop may branch.
   const auto issue = [&](int index, bool accumulate) {
     const ThinTiling::Step step = tiling.steps[index];
+    cute::warpgroup_arrive();
     wgmma<T>(descriptor(weight_cell + step.weights, core_pitch(tiling)),
              descriptor(input_cell + step.input, 8), accumulate, y,
              std::make_integer_sequence<int, 4 * kPairs>{});
+    cute::warpgroup_commit_batch();
   };
-  cute::warpgroup_arrive();
   issue(0, false);
 #pragma unroll 4
   for (int index = 1; index < tiling.step_count; ++index) issue(index, true);
-  cute::warpgroup_commit_batch();
   cute::warpgroup_wait<0>();
 #pragma unroll
   for (int i = 0; i < 4 * kPairs; ++i) cute::warpgroup_fence_operand(y[i % 2][i / 2]);
-#else
-  __trap();  // The planner chooses this only for sm_90a.
 #endif
 }
 

@@ -2,21 +2,23 @@
 //
 // A tap's weights are one cell for each output channel, in 8-cell core matrices. A thread's
 // accumulators are rows g and g + 8 of its warp's 16. With two channels a thread, those rows hold
-// adjacent channels. With one, only the first row counts, and the core matrices overlap by half so
-// that the other takes no room.
+// adjacent channels, or in backward channels 32 apart. With one, only the first row counts, and the
+// core matrices overlap by half so that the other takes no room.
 //
 // In float32, each input channel is first balanced: its weights are scaled up to the largest
 // channel's, and its input down to match. Channels in very different units then share one scale.
 #pragma once
 
-#include "conv/thin_operands.cuh"
+#include "conv/thin_chunk.cuh"
 
 namespace fcb {
 
 // The cell of a tap that holds the tile's `channel`.
-__device__ __forceinline__ int weight_cell(const ThinTiling& tiling, int channel) {
-  if (tiling.thread_channels == 1) return channel;
-  return channel / 16 * 16 + channel % 2 * 8 + channel % 16 / 2;
+__device__ __forceinline__ int weight_cell(const ThinChannels& channels, int channel) {
+  if (channels.per_thread == 1) return channel;
+  const int r = channel / channels.gap % 2;
+  const int quad = channels.gap == 1 ? channel / 2 : channel % channels.gap;
+  return quad / 8 * 16 + r * 8 + quad % 8;
 }
 
 // For each input channel, the power of two, at least 1, by which its weights are scaled. Lane c of
@@ -74,20 +76,21 @@ __device__ inline bool measure_weights(const ThinConv& conv, const float* filter
 
 // Run by the whole block, and ends with its barrier. Returns whether the products may use `cells`.
 template <class T>
-__device__ __forceinline__ bool stage_weights(const ThinConv& conv, int first_channel, int channels,
+__device__ __forceinline__ bool stage_weights(const ThinConv& conv, const ThinChannels& channels,
                                               ThinHeader& header, uint4* cells) {
   const ThinShape& shape = conv.shape;
   const ThinTiling& tiling = conv.tiling;
-  const T* filters = static_cast<const T*>(conv.weight) + first_channel * shape.weight.outer;
+  const T* filters = static_cast<const T*>(conv.weight) + channels.first * shape.weight.outer;
   bool usable = true;
   if constexpr (kSplit<T>) {
-    usable = measure_weights(conv, filters, channels, header, reinterpret_cast<uint32_t*>(cells));
+    usable =
+        measure_weights(conv, filters, channels.count, header, reinterpret_cast<uint32_t*>(cells));
   }
 
   // The tap after the last is the zeros that fill up an odd count.
   for (int i = threadIdx.x; i < (tiling.tap_count + 1) * tiling.tap_cells; i += blockDim.x) {
     const int index = i >> (4 + tiling.thread_channels), channel = i & (tiling.tap_cells - 1);
-    const bool real = index < tiling.tap_count && channel < channels;
+    const bool real = index < tiling.tap_count && channel < channels.count;
     const ThinTiling::Tap tap = tiling.taps[real ? index : 0];
     const T* filter_row = filters + channel * shape.weight.outer + tap.row * shape.weight.row;
     float values[kSlots];
@@ -101,7 +104,7 @@ __device__ __forceinline__ bool stage_weights(const ThinConv& conv, int first_ch
       }
     }
 
-    uint4* cell = cells + index * tiling.tap_cells + weight_cell(tiling, channel);
+    uint4* cell = cells + index * tiling.tap_cells + weight_cell(channels, channel);
     if constexpr (kSplit<T>) {
       const float scale = quick_reciprocal(header.weight_unscale[channel]);
 #pragma unroll
