@@ -206,6 +206,7 @@ struct ThinTiling {
   int32_t thread_channels;  // 2, or 1 where tile_channels is at most 32.
 
   Divisor strips;
+  Divisor height;  // Of the output.
   int32_t strip_width;
   int32_t tile_rows;
   Divisor pitch;        // Cells in a row of a plane; even.

@@ -140,6 +140,7 @@ void size_strips(const ConvShape& shape, int most_width, Tiling& tiling) {
   const int width = shape.out_width;
   const int strips = ceil_div(width, most_width);
   tiling.strips = Divisor(strips);
+  tiling.height = Divisor(shape.out_height);
   tiling.strip_width = strips == 1 ? width : round_up(ceil_div(width, strips), 16);
   const int last_column = (shape.kernel_width - 1) / cell_pixels(tiling) * cell_pixels(tiling);
   const int halo = last_column / shape.stride_width;

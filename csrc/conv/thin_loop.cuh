@@ -88,51 +88,29 @@ class ThinLoop {
     const int height = conv_.shape.out_height, width = conv_.shape.out_width;
     InputStager<T, kPass> stager(conv_, header_, tile_, warpgroup_);
 
-    // The first workers take one row more than the others.
-    const int begin = worker() * tiling.worker_rows + min(worker(), tiling.longer_workers);
-    int rows_left = tiling.worker_rows + (worker() < tiling.longer_workers);
-    const int own_rows = rows_left;
-    // Strips are counted through the batch. Backwards, rows are counted from a strip's bottom.
-    const int first = kBackwards ? begin + rows_left - 1 : begin;
-    int strip = first / height;
-    int row = kBackwards ? height - 1 - first % height : first % height;
-    int run_start = row * width;
-
-    while (rows_left > 0) {
-      if (row == 0) run_start = 0;
-      ThinTile tile;
-      tile.sample = tiling.strips.divide(strip);
-      tile.rows = min(min(tiling.tile_rows, height - row), rows_left);
-      // Warpgroups that start together would all load at once, then all multiply. Where writing
-      // does not set the pace, first tiles of different heights put them out of step.
-      if (kBackwards && rows_left == own_rows && own_rows >= 2 * tiling.tile_rows) {
-        tile.rows = min(tile.rows, (tiling.tile_rows * (warpgroup_ + 1) + 3) / 4);
-      }
-      tile.row = kBackwards ? height - row - tile.rows : row;
-      tile.column = (strip - tile.sample * tiling.strips.value) * tiling.strip_width;
-      tile.width = min(tiling.strip_width, width - tile.column);
-      rows_left -= tile.rows;
-      row += tile.rows;
-      if (row == height) row = 0, strip += kBackwards ? -1 : 1;
+    for (int done = 0; done < own_rows();) {
+      const ThinTile tile = tile_after<kBackwards>(done);
+      const int run_start = max(tile.row - done, 0) * width;
+      done += tile.rows;
 
       const StagedTile staged = stager.stage(tile);
       const bool usable = __all_sync(~0u, weights_usable_ && staged.usable);
 
       const int end = (tile.rows - 1) * tiling.pitch.value + tile.width;
-      const bool stops = row == 0 || rows_left == 0;
+      const bool stops = tile.row + tile.rows == height || done == own_rows();
       const PositionMap* map = maps();
       int pixel = tile.row * width + tile.column;
       for (int position = 0; position < end; position += tiling.chunk_pitch) {
+        const uint4* cells = tile_ + position;
         Accumulators y;
         if (!usable) {
           multiply_plainly<T>(conv_, channels, tile, position, y);
         } else if constexpr (kWgmma) {
-          multiply_wgmma<T>(tiling, weights_, tile_ + position, y);
+          multiply_wgmma<T>(tiling, weights_, cells, y);
         } else {
-          multiply_mma<T>(tiling, weights_, tile_ + position, y);
+          multiply_mma<T>(tiling, weights_, cells, y);
         }
-        ThinChunk chunk{*map, tile.width, tile.sample,      pixel, tile.width,
-                        0,    true,       tile_ + position, usable};
+        ThinChunk chunk{*map, tile.width, tile.sample, pixel, tile.width, 0, true, cells, usable};
         if (tiling.strips.value > 1) {  // A chunk is one row of the strip.
           pixel += width;
         } else {
@@ -159,6 +137,36 @@ class ThinLoop {
   const ThinChannels channels;
 
  private:
+  // The first workers take one row more than the others.
+  __device__ int own_rows() const {
+    return conv_.tiling.worker_rows + (worker() < conv_.tiling.longer_workers);
+  }
+
+  // The worker's next tile, once it is through with `done` of its rows.
+  template <bool kBackwards>
+  __device__ __forceinline__ ThinTile tile_after(int done) const {
+    const ThinTiling& tiling = conv_.tiling;
+    const int height = tiling.height.value, left = own_rows() - done;
+    // Strips, and their rows, are counted through the batch.
+    const int begin = worker() * tiling.worker_rows + min(worker(), tiling.longer_workers);
+    const int index = begin + (kBackwards ? left - 1 : done);
+    const int strip = tiling.height.divide(index), row = index - strip * height;
+
+    ThinTile tile;
+    tile.sample = tiling.strips.divide(strip);
+    tile.rows = min(min(tiling.tile_rows, left), kBackwards ? row + 1 : height - row);
+    // Warpgroups that start together would all load at once, then all multiply. Where writing does
+    // not set the pace, first tiles of different heights put them out of step.
+    if (kBackwards && done == 0 && left >= 2 * tiling.tile_rows) {
+      tile.rows =
+          min(tile.rows, ceil_div(tiling.tile_rows * (warpgroup_ + 1), ThinTiling::kMaxWarpgroups));
+    }
+    tile.row = kBackwards ? row + 1 - tile.rows : row;
+    tile.column = (strip - tile.sample * tiling.strips.value) * tiling.strip_width;
+    tile.width = min(tiling.strip_width, conv_.shape.out_width - tile.column);
+    return tile;
+  }
+
   __device__ uint4* area_of(int warpgroup) const {
     const ThinTiling& tiling = conv_.tiling;
     return weights_ + tiling.weight_cells + warpgroup * (tiling.tile_cells + tiling.staging_cells);
