@@ -24,19 +24,19 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma>, 1)
   if (options.follows_merge) wait_for_previous_kernel();
   loop.load_affines(norm, options.only_center);
 
-  loop.template run</*kBackwards=*/false>([&](const ThinChunk& chunk, Accumulators& y,
-                                              const float (&unscale)[2]) {
-    const float sample_scale = sample_scale_of(norm, chunk);
+  loop.template run</*kBackwards=*/false>(
+      [&](const ThinChunk& chunk, Accumulators& y, const float (&unscale)[2]) {
+        const float sample_scale = sample_scale_of(norm, chunk);
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      if (r >= loop.channels.per_thread) break;
-      const auto [mean, gain, shift] = loop.affine(r, sample_scale);
+        for (int r = 0; r < 2; ++r) {
+          if (r >= loop.channels.per_thread) break;
+          const auto [mean, gain, shift] = loop.affine(r, sample_scale);
 #pragma unroll
-      for (float& value : y[r]) value = fmaf(fmaf(value, unscale[r], -mean), gain, shift);
-      activate(norm, y[r]);
-    }
-    writer.write(chunk, y);
-  });
+          for (float& value : y[r]) value = fmaf(fmaf(value, unscale[r], -mean), gain, shift);
+          activate(norm, y[r]);
+        }
+        writer.write(chunk, y);
+      });
 }
 
 void launch_thin_eval(const Queue& queue, const ThinConv& conv, const Normalization& norm,

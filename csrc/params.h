@@ -178,14 +178,8 @@ struct ThinTiling {
   static constexpr int kChunk = 128;        // and its N.
   static constexpr int kWarpgroupThreads = 128;
   static constexpr int kMaxWarpgroups = 4;
-  // Kernels that need more than 128 registers a thread have fewer.
-  static constexpr int kMmaWarpgroups = 3;
-  static constexpr int kSumsWarpgroups = 3;
-  static constexpr int kGradientWarpgroups = 2;
   static constexpr int kHeaderBytes = 1792;
   static constexpr int kMapCells = 9;  // For each chunk of the position map.
-  static constexpr int kRowsInFlight =
-      4;  // Cells, one above the other, that a thread loads at once.
 
   struct alignas(4) Tap {
     uint8_t group, row, column, plane;
@@ -213,6 +207,7 @@ struct ThinTiling {
   int32_t thread_channels;  // 2, or 1 where tile_channels is at most 32.
 
   Divisor strips;
+  Divisor height;  // Of the output.
   int32_t strip_width;
   int32_t tile_rows;
   Divisor pitch;        // Cells in a row of a plane; even.
@@ -240,6 +235,11 @@ struct ThinTiling {
   int32_t run_count;  // In backward only.
   TapRun runs[kMaxRuns];
 
+  // In backward only.
+  int32_t gradient_rows;  // tile_rows of the second pass.
+  int32_t run_count;
+  TapRun runs[kMaxRuns];
+
   int32_t partials() const { return blocks * warpgroups; }
   int32_t shared_bytes() const {
     // compute-sanitizer takes wgmma's right operand for one block of two chunks' cells. What
@@ -249,6 +249,20 @@ struct ThinTiling {
            kVectorBytes * (weight_cells + warpgroups * (tile_cells + staging_cells) + tail);
   }
 };
+
+// Forward's kernels, and backward's two.
+enum class ThinPass : int32_t { kForward, kSums, kWeightGradient };
+
+// As many as the registers allow: 128 a thread with four, 168 with three, 255 with two.
+FCB_HOST_DEVICE constexpr int most_warpgroups(ThinPass pass, bool wgmma) {
+  if (pass == ThinPass::kWeightGradient) return 2;
+  return pass == ThinPass::kForward && wgmma ? ThinTiling::kMaxWarpgroups : 3;
+}
+
+// Cells, one above the other, that a thread loads at once. Two warpgroups hide fewer waits.
+FCB_HOST_DEVICE constexpr int rows_in_flight(ThinPass pass) {
+  return pass == ThinPass::kWeightGradient ? 8 : 4;
+}
 
 struct ThinConv {
   DType dtype;

@@ -16,63 +16,67 @@
 namespace fcb {
 namespace {
 
-#ifndef PIECE
-#define PIECE 8
-#endif
 // Calls `use(j, d, g)` for each pair of positions, with g = grad_output * activation'(z). z is the
-// forward's, bit for bit.
-template <class T, class Use>
+// forward's, bit for bit. Taking only `kPiece` pairs at once keeps the smooth activations from
+// spilling.
+template <class T, int kPiece, class Use>
 __device__ __forceinline__ void differentiate(const Normalization& norm, const Affine& affine,
                                               const float (&y)[2 * kPairs],
                                               const PackedRow& grad_output, Use use) {
-  constexpr int kPiece = PIECE;  // More pairs at once would spill.
+  const auto in_pieces = [&](auto choose_activation) {
 #pragma unroll
-  for (int first = 0; first < kPairs; first += kPiece) {
-    float2 d[kPiece], g[kPiece];
-#pragma unroll
-    for (int j = 0; j < kPiece; ++j) {
-      d[j] = {y[2 * (first + j)] - affine.mean, y[2 * (first + j) + 1] - affine.mean};
-      g[j] = unpack_pair<T>(grad_output[first + j]);
-    }
-    with_activation(norm, [&](auto activation) {
+    for (int first = 0; first < kPairs; first += kPiece) {
+      float2 d[kPiece], g[kPiece];
 #pragma unroll
       for (int j = 0; j < kPiece; ++j) {
-        g[j] = {activation.gradient(fmaf(d[j].x, affine.gain, affine.shift), g[j].x),
-                activation.gradient(fmaf(d[j].y, affine.gain, affine.shift), g[j].y)};
+        d[j] = {y[2 * (first + j)] - affine.mean, y[2 * (first + j) + 1] - affine.mean};
+        g[j] = unpack_pair<T>(grad_output[first + j]);
       }
-    });
+      choose_activation([&](auto activation) {
 #pragma unroll
-    for (int j = 0; j < kPiece; ++j) use(first + j, d[j], g[j]);
-  }
+        for (int j = 0; j < kPiece; ++j) {
+          g[j] = {activation.gradient(fmaf(d[j].x, affine.gain, affine.shift), g[j].x),
+                  activation.gradient(fmaf(d[j].y, affine.gain, affine.shift), g[j].y)};
+        }
+      });
+#pragma unroll
+      for (int j = 0; j < kPiece; ++j) use(first + j, d[j], g[j]);
+    }
+  };
+  // The commonest one gets code without branches, in which the pieces overlap.
+  if (norm.activation == Activation::kRelu)
+    return in_pieces([](auto function) { function(Relu{}); });
+  in_pieces([&](auto function) { with_activation(norm, function); });
 }
 
 template <class T, bool kWgmma>
-__global__ void __launch_bounds__(ThinTiling::kSumsWarpgroups* kWarpgroupThreads, 1)
+__global__ void __launch_bounds__(kThinThreads<kWgmma, ThinPass::kSums>, 1)
     thin_sums_kernel(const __grid_constant__ ThinConv conv,
                      const __grid_constant__ Backward backward) {
   extern __shared__ __align__(128) uint4 shared[];
   const Normalization& norm = backward.norm;
-  ThinLoop<T, kWgmma, /*kGradients=*/true> loop(conv, shared);
+  ThinLoop<T, kWgmma, ThinPass::kSums> loop(conv, shared);
   auto reader = loop.reader();
   float2 totals[2] = {};
 
   wait_for_previous_kernel();
   loop.prepare();
   loop.load_affines(norm);
-  loop.template run</*kBackwards=*/false>([&](const ThinChunk& chunk, const Accumulators& y, auto&) {
-    const float sample_scale = sample_scale_of(norm, chunk);
-    const uint32_t mask = chunk.pixel_mask();
-    reader.read(backward.grad_output, chunk, [&](int r, const PackedRow& grad_output) {
-      const Affine affine = loop.affine(r, sample_scale);
-      float2 sums[2] = {};  // Two chains hide the adder's latency.
-      differentiate<T>(norm, affine, y[r], grad_output, [&](int j, float2 d, float2 g) {
-        if (mask & 1u << 2 * j) sums[0] = {sums[0].x + g.x, fmaf(g.x, d.x, sums[0].y)};
-        if (mask & 2u << 2 * j) sums[1] = {sums[1].x + g.y, fmaf(g.y, d.y, sums[1].y)};
+  loop.template run</*kBackwards=*/false>(
+      [&](const ThinChunk& chunk, const Accumulators& y, auto&) {
+        const float sample_scale = sample_scale_of(norm, chunk);
+        const uint32_t mask = chunk.pixel_mask();
+        reader.read(backward.grad_output, chunk, [&](int r, const PackedRow& grad_output) {
+          const Affine affine = loop.affine(r, sample_scale);
+          float2 sums[2] = {};  // Two chains hide the adder's latency.
+          differentiate<T, 8>(norm, affine, y[r], grad_output, [&](int j, float2 d, float2 g) {
+            if (mask & 1u << 2 * j) sums[0] = {sums[0].x + g.x, fmaf(g.x, d.x, sums[0].y)};
+            if (mask & 2u << 2 * j) sums[1] = {sums[1].x + g.y, fmaf(g.y, d.y, sums[1].y)};
+          });
+          totals[r].x = fmaf(sums[0].x + sums[1].x, sample_scale, totals[r].x);
+          totals[r].y = fmaf(sums[0].y + sums[1].y, sample_scale, totals[r].y);
+        });
       });
-      totals[r].x = fmaf(sums[0].x + sums[1].x, sample_scale, totals[r].x);
-      totals[r].y = fmaf(sums[0].y + sums[1].y, sample_scale, totals[r].y);
-    });
-  });
 
   // The sums follow the corrections in the workspace.
   float2* partials = static_cast<float2*>(backward.workspace) +
@@ -89,12 +93,12 @@ __global__ void __launch_bounds__(ThinTiling::kSumsWarpgroups* kWarpgroupThreads
 }
 
 template <class T, bool kWgmma>
-__global__ void __launch_bounds__(ThinTiling::kGradientWarpgroups* kWarpgroupThreads, 1)
+__global__ void __launch_bounds__(kThinThreads<kWgmma, ThinPass::kWeightGradient>, 1)
     thin_weight_gradient_kernel(const __grid_constant__ ThinConv conv,
                                 const __grid_constant__ Backward backward, float4* partials) {
   extern __shared__ __align__(128) uint4 shared[];
   const Normalization& norm = backward.norm;
-  ThinLoop<T, kWgmma, /*kGradients=*/true> loop(conv, shared);
+  ThinLoop<T, kWgmma, ThinPass::kWeightGradient> loop(conv, shared);
   auto reader = loop.reader();
   WeightGradient<T, kWgmma> gradient(conv.tiling, partials, loop.worker());
 
@@ -107,24 +111,26 @@ __global__ void __launch_bounds__(ThinTiling::kGradientWarpgroups* kWarpgroupThr
   }
   loop.prepare();
   loop.load_affines(norm);
-  loop.template run</*kBackwards=*/false>([&](const ThinChunk& chunk, const Accumulators& y, auto&) {
-    const float sample_scale = sample_scale_of(norm, chunk);
-    PackedChunk grad_y = {};
-    reader.read(backward.grad_output, chunk, [&](int r, const PackedRow& grad_output) {
-      const Affine affine = loop.affine(r, sample_scale);
-      const float2 correction = corrections[loop.channels.in_block(r)];
-      const auto correct = [&](float d, float g) {
-        const float value = fmaf(affine.gain, g, -correction.x);
-        // Without batch statistics, an infinite d must not meet the zero.
-        return backward.batch_statistics ? fmaf(-correction.y, d, value) : value;
-      };
-      differentiate<T>(norm, affine, y[r], grad_output, [&](int j, float2 d, float2 g) {
-        grad_y[r][j] = pack_pair<T>(correct(d.x, g.x), correct(d.y, g.y));
+  loop.template run</*kBackwards=*/false>(
+      [&](const ThinChunk& chunk, const Accumulators& y, auto&) {
+        const float sample_scale = sample_scale_of(norm, chunk);
+        PackedChunk grad_y = {};
+        reader.read(backward.grad_output, chunk, [&](int r, const PackedRow& grad_output) {
+          const Affine affine = loop.affine(r, sample_scale);
+          const float2 correction = corrections[loop.channels.in_block(r)];
+          const auto correct = [&](float d, float g) {
+            const float value = fmaf(affine.gain, g, -correction.x);
+            // Without batch statistics, an infinite d must not meet the zero.
+            return backward.batch_statistics ? fmaf(-correction.y, d, value) : value;
+          };
+          differentiate<T, kWgmma ? 8 : 4>(
+              norm, affine, y[r], grad_output, [&](int j, float2 d, float2 g) {
+                grad_y[r][j] = pack_pair<T>(correct(d.x, g.x), correct(d.y, g.y));
+              });
+        });
+        keep_pixels(chunk, grad_y);
+        gradient.add(chunk, grad_y);
       });
-    });
-    keep_pixels(chunk, grad_y);
-    gradient.add(chunk, grad_y);
-  });
   gradient.flush();
 }
 
@@ -177,11 +183,7 @@ __global__ void __launch_bounds__(32 * kMergeWarps)
 template <class Function>
 void with_backward_variant(const ThinConv& conv, Function function) {
   with_flag(conv.wgmma, [&](auto wgmma) {
-#ifdef DEV_BF16
-    function(__nv_bfloat16{}, wgmma);
-#else
     conv.dtype == DType::kFloat16 ? function(__half{}, wgmma) : function(__nv_bfloat16{}, wgmma);
-#endif
   });
 }
 

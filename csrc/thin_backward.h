@@ -14,7 +14,7 @@ namespace fcb {
 // Backward::workspace must hold tiling.partials() sums a channel.
 std::optional<ThinConv> plan_thin_backward(const Problem& problem, const DeviceFacts& device);
 
-// The same tiles, shared among the fewer warpgroups that the second pass has registers for.
+// The second pass's tiling, for the fewer warpgroups that it has registers for.
 ThinConv for_weight_gradient(ThinConv conv);
 
 // For ConvGradients::workspace, which must be aligned to 16 bytes.

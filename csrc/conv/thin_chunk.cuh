@@ -59,8 +59,8 @@ struct ThinChunk {
   int pixel;  // The run's first, in its sample.
   int count;
   // The warpgroup's chunks join up until a sample or a strip's row ends.
-  int earlier;    // Pixels that it has handed over without a gap before these.
-  bool ends_run;  // Its next chunk does not start where this one ends.
+  int earlier;         // Pixels that it has handed over without a gap before these.
+  bool ends_run;       // Its next chunk does not start where this one ends.
   const uint4* cells;  // The input of position 0, in the first plane.
   bool usable;         // As in StagedTile.
 

@@ -1,7 +1,8 @@
-// Reads chunks of a 16-bit channels_last tensor of the output's shape into the accumulators' layout.
+// Reads chunks of a 16-bit channels_last tensor of the output's shape into the accumulators'
+// layout.
 //
-// The warpgroup copies [pixel][channel] into its staging area, and ldmatrix transposes. Once a chunk
-// is in registers, the copy of the one that most likely comes next starts.
+// The warpgroup copies [pixel][channel] into its staging area, and ldmatrix transposes. Once a
+// chunk is in registers, the copy of the one that most likely comes next starts.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -17,17 +18,26 @@ using PackedChunk = PackedRow[2];
 // From a thread's first channel to its second: each warp transposes 8 of the first 32.
 constexpr int kTransposedGap = 32;
 
+// Fills each half of a word with the top bit of one byte of `low` and of `high`.
+__device__ __forceinline__ uint32_t spread_top_bits(uint32_t low, uint32_t high, int byte) {
+  uint32_t word;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(0xcc88 + 0x1111 * byte));
+  return word;
+}
+
 // Zeroes the positions that are no pixels.
 __device__ __forceinline__ void keep_pixels(const ThinChunk& chunk, PackedChunk& words) {
   const uint32_t mask = chunk.pixel_mask();
 #pragma unroll
   for (int j = 0; j < kPairs; ++j) {
-    const uint32_t kept = (mask & 1u << 2 * j ? 0xffffu : 0) | (mask & 2u << 2 * j ? 0xffff0000u : 0);
+    const int bit = 2 * j % 8;
+    const uint32_t kept = spread_top_bits(mask << (7 - bit), mask << (6 - bit), 2 * j / 8);
     words[0][j] &= kept, words[1][j] &= kept;
   }
 }
 
-// Each lane names one 16-byte row of four 8 x 8 matrices, and gets two elements of a column of each.
+// Each lane names one 16-byte row of four 8 x 8 matrices, and gets two elements of a column of
+// each.
 __device__ __forceinline__ void load_transposed(const void* row, uint32_t* words) {
   cute::SM75_U16x8_LDSM_T::copy(*static_cast<const cute::uint128_t*>(row), words[0], words[1],
                                 words[2], words[3]);
@@ -67,25 +77,27 @@ class PixelReader {
   }
 
  private:
-  static constexpr int kChunk = ThinTiling::kChunk, kBytes = sizeof(T);
+  static constexpr int kChunk = ThinTiling::kChunk;
 
-  // As many pixels from `first` on as a chunk may have. A pixel gets 4 or 8 threads.
+  // As many pixels from `first` on as a chunk may have. A pixel gets four threads.
   __device__ __forceinline__ void fetch(const void* tensor, int first) {
     const ThinShape& shape = conv_.shape;
     const ThinTiling& tiling = conv_.tiling;
-    const int most = min(tiling.strip_width * (tiling.strips.value > 1 ? 1 : tiling.tile_rows), kChunk);
+    const int most =
+        min(tiling.strip_width * (tiling.strips.value > 1 ? 1 : tiling.tile_rows), kChunk);
     const int count = min(shape.batch * shape.out_pixels() - first, most);
-    const int thread = fresh_thread_index() % kWarpgroupThreads, shift = 1 + channels_.per_thread;
-    const int channel = (thread & ((1 << shift) - 1)) * kLanes<T>;
-    const int pixel = thread >> shift, stride = kWarpgroupThreads >> shift;
-    const int left = channel < channels_.count ? count - pixel : 0;
-    const char* from = static_cast<const char*>(tensor) + (channels_.first + channel) * kBytes +
-                       int64_t{first + pixel} * (shape.out_channels * kBytes);
-    const uint32_t stride_bytes = stride * shape.out_channels * kBytes;
+    constexpr int kStride = kWarpgroupThreads / 4, kHalf = 4 * kLanes<T>;
+    const int thread = fresh_thread_index() % kWarpgroupThreads;
+    const int pixel = thread / 4, channel = thread % 4 * kLanes<T>;
+    const T* from = static_cast<const T*>(tensor) + int64_t{first + pixel} * shape.out_channels +
+                    (channels_.first + channel);
     T* to = staging_ + pixel * tiling.staging_pitch + channel;
 #pragma unroll
-    for (int k = 0; k < 8; ++k, from += stride_bytes, to += stride * tiling.staging_pitch) {
-      if (k * stride < left) copy_vector_async(to, from);
+    for (int k = 0; k < kChunk; k += kStride) {
+      if (pixel + k < count && channel < channels_.count) copy_vector_async(to, from);
+      if (pixel + k < count && channel + kHalf < channels_.count)
+        copy_vector_async(to + kHalf, from + kHalf);
+      from += kStride * shape.out_channels, to += kStride * tiling.staging_pitch;
     }
     commit_async_copies();
     fetched_ = first;
@@ -98,7 +110,8 @@ class PixelReader {
     const T* first = staging_ + min(thread / 32 * 8 + r * kTransposedGap, channels_.count - 8);
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
-      load_transposed(first + places[8 * quarter] * conv_.tiling.staging_pitch, words + 4 * quarter);
+      load_transposed(first + places[8 * quarter] * conv_.tiling.staging_pitch,
+                      words + 4 * quarter);
     }
   }
 

@@ -2,8 +2,8 @@
 //
 // The product is [channel][position] x [position][slot of a tap]. Its left operand is a PackedChunk
 // as it stands, and its right operand the cells that the convolution read, transposed. Of each tap,
-// lane 4 g + t holds slots 2 t and 2 t + 1 of its two channels. The sums stay in registers, and move
-// to the warpgroup's partials in global memory now and then: a float4 for each tap and thread.
+// lane 4 g + t holds slots 2 t and 2 t + 1 of its two channels. The sums stay in registers, and
+// move to the warpgroup's partials in global memory now and then: a float4 for each tap and thread.
 #pragma once
 
 #include "conv/thin_product.cuh"
@@ -51,6 +51,7 @@ class WeightGradient {
 
  private:
   static constexpr int kMaxRuns = ThinTiling::kMaxRuns, kRunTaps = ThinTiling::kRunTaps;
+  static constexpr int kFewRuns = 3;
   static constexpr bool kHalf = std::is_same_v<T, __half>;
   // Tensor cores truncate as they accumulate. Over this many chunks, that loses at most 2^-13.
   static constexpr int kMostChunks = 128;
@@ -65,7 +66,8 @@ class WeightGradient {
   // Positions 8 j to 8 j + 15, for one run.
   template <int... kIndex>
   __device__ __forceinline__ static void wgmma(const PackedChunk& grad_y, int j, uint64_t input,
-                                               RunSums& sums, std::integer_sequence<int, kIndex...>) {
+                                               RunSums& sums,
+                                               std::integer_sequence<int, kIndex...>) {
     namespace gmma = cute::SM90::GMMA;
     using Instruction =
         std::conditional_t<kHalf, gmma::MMA_64x32x16_F32F16F16_RS<gmma::Major::K, gmma::Major::MN>,
@@ -74,42 +76,33 @@ class WeightGradient {
                      sums[kIndex]...);
   }
 
-  // Eight cells are a transposed core matrix. The sums of taps that a run lacks are never used.
+  // Eight cells are a transposed core matrix. The sums of absent taps and runs are never used.
   __device__ __forceinline__ void add_wgmma(const uint4* cells, PackedChunk& grad_y) {
 #ifdef CUTE_ARCH_MMA_SM90A_ENABLED
     const uint32_t first = uniform(shared_address(cells) / kVectorBytes) | 8 << 16;
 #pragma unroll
     for (int i = 0; i < 2 * kPairs; ++i) cute::warpgroup_fence_operand(grad_y[i % 2][i / 2]);
-#if WG_ORDER == 1
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int j = 0; j < kPairs; j += 2) {
-#pragma unroll
-      for (int index = 0; index < kMaxRuns; ++index) {
-        const ThinTiling::TapRun& run = tiling_.runs[index];
-        wgmma(grad_y, j, (first + run.input + 8 * j) | uint64_t{run.spacing} << 32, sums_[index],
-              std::make_integer_sequence<int, 4 * kRunTaps>{});
-      }
-    }
-    cute::warpgroup_commit_batch();
-#else
-#pragma unroll
-    for (int index = 0; index < kMaxRuns; ++index) {
-      if (index > 0 && index >= tiling_.run_count) continue;
-      const ThinTiling::TapRun& run = tiling_.runs[index];
+    // Runs take turns, since a product waits for the last one into the same sums. A branch among
+    // them would make ptxas serialise them all.
+    const auto multiply = [&](auto runs) {
       cute::warpgroup_arrive();
 #pragma unroll
       for (int j = 0; j < kPairs; j += 2) {
-        wgmma(grad_y, j, (first + run.input + 8 * j) | uint64_t{run.spacing} << 32, sums_[index],
-              std::make_integer_sequence<int, 4 * kRunTaps>{});
+#pragma unroll
+        for (int index = 0; index < runs; ++index) {
+          const ThinTiling::TapRun& run = tiling_.runs[index];
+          wgmma(grad_y, j, (first + run.input + 8 * j) | uint64_t{run.spacing} << 32, sums_[index],
+                std::make_integer_sequence<int, 4 * kRunTaps>{});
+        }
       }
       cute::warpgroup_commit_batch();
-#if WG_ORDER == 0
       cute::warpgroup_wait<0>();
-#endif
+    };
+    if (tiling_.run_count <= kFewRuns) {
+      multiply(std::integral_constant<int, kFewRuns>{});
+    } else {
+      multiply(std::integral_constant<int, kMaxRuns>{});
     }
-#endif
-    cute::warpgroup_wait<0>();
 #pragma unroll
     for (int i = 0; i < kMaxRuns * 4 * kRunTaps; ++i) {
       cute::warpgroup_fence_operand(sums_[i % kMaxRuns][i / kMaxRuns]);
@@ -162,9 +155,11 @@ class WeightGradient {
         const float2 first = unpack_pair<T>(__shfl_sync(~0u, grad_y[0][j], source, 4));
         const float2 second = unpack_pair<T>(__shfl_sync(~0u, grad_y[1][j], source, 4));
         const auto add_position = [&](int k, float a, float b) {
-          const uint32_t word = reinterpret_cast<const uint32_t*>(cells + 8 * j + k)[threadIdx.x % 4];
+          const uint32_t word =
+              reinterpret_cast<const uint32_t*>(cells + 8 * j + k)[threadIdx.x % 4];
           const float2 x = unpack_pair<T>(mask & 1u << (2 * j + k) ? word : 0);
-          sum = {fmaf(a, x.x, sum.x), fmaf(a, x.y, sum.y), fmaf(b, x.x, sum.z), fmaf(b, x.y, sum.w)};
+          sum = {fmaf(a, x.x, sum.x), fmaf(a, x.y, sum.y), fmaf(b, x.x, sum.z),
+                 fmaf(b, x.y, sum.w)};
         };
         add_position(0, first.x, second.x);
         add_position(1, first.y, second.y);

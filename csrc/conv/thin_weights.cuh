@@ -83,7 +83,8 @@ __device__ __forceinline__ bool stage_weights(const ThinConv& conv, const ThinCh
   const T* filters = static_cast<const T*>(conv.weight) + channels.first * shape.weight.outer;
   bool usable = true;
   if constexpr (kSplit<T>) {
-    usable = measure_weights(conv, filters, channels.count, header, reinterpret_cast<uint32_t*>(cells));
+    usable =
+        measure_weights(conv, filters, channels.count, header, reinterpret_cast<uint32_t*>(cells));
   }
 
   // The tap after the last is the zeros that fill up an odd count.
