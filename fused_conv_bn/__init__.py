@@ -1,7 +1,17 @@
 """``activation(scale * batch_norm(conv2d(x)) + residual)`` in as few passes as it can take."""
 
 from fused_conv_bn.functional import batch_norm, explain, forward, use_route
+from fused_conv_bn.fusion import fuse, report, unfuse
 from fused_conv_bn.modules import ConvBatchNorm2d
 
-__all__ = ["ConvBatchNorm2d", "batch_norm", "explain", "forward", "use_route"]
+__all__ = [
+    "ConvBatchNorm2d",
+    "batch_norm",
+    "explain",
+    "forward",
+    "fuse",
+    "report",
+    "unfuse",
+    "use_route",
+]
 __version__ = "0.1.0"

@@ -102,21 +102,10 @@ class ConvBatchNorm2d(nn.Module):
                 residual,
                 self.residual_after_activation,
             )
-        padding = conv.padding
-        if conv.padding_mode != "zeros":
-            input = F.pad(input, conv._reversed_padding_repeated_twice, conv.padding_mode)
-            padding = (0, 0)
-        running_mean, running_var, counter = _members(
-            bn, bn._buffers, "running_mean", "running_var", "num_batches_tracked"
-        )
-        training = bn.training or (running_mean is None and running_var is None)
-        if bn.training and not bn.track_running_stats:
-            running_mean = running_var = counter = None
-        elif not bn.training:
-            counter = None
-        momentum = 0.0 if bn.momentum is None and counter is None else bn.momentum
-        weight, bias = _members(conv, conv._parameters, "weight", "bias")
-        bn_weight, bn_bias = _members(bn, bn._parameters, "weight", "bias")
+        input, padding = _padded(conv, input)
+        running_mean, running_var, counter, training, momentum = _batch_norm_state(bn)
+        weight, bias = _weight_and_bias(conv)
+        bn_weight, bn_bias = _weight_and_bias(bn)
         return functional.forward(
             input,
             weight,
@@ -151,6 +140,36 @@ class ConvBatchNorm2d(nn.Module):
 def _members(module: nn.Module, table: Mapping[str, Any], *names: str) -> list[Any]:
     """The module's attributes. Going through nn.Module.__getattr__ would be a fifth of a call."""
     return [table[name] if name in table else getattr(module, name) for name in names]
+
+
+def _weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
+    table = module._parameters
+    if "weight" in table and "bias" in table:
+        return table["weight"], table["bias"]
+    return module.weight, module.bias
+
+
+def _padded(conv: nn.Conv2d, input: Tensor) -> tuple[Tensor, Any]:
+    """The input, and the zero padding that is left for the convolution."""
+    if conv.padding_mode == "zeros":
+        return input, conv.padding
+    return F.pad(input, conv._reversed_padding_repeated_twice, conv.padding_mode), (0, 0)
+
+
+def _batch_norm_state(bn: Any) -> tuple[Any, Any, Any, bool, float | None]:
+    """The running mean and variance, counter, training flag and momentum that apply now."""
+    table = bn._buffers
+    if "running_mean" in table and "running_var" in table:
+        mean, variance = table["running_mean"], table["running_var"]
+    else:
+        mean, variance = bn.running_mean, bn.running_var
+    if not bn.training:
+        return mean, variance, None, mean is None and variance is None, 0.0
+    if not bn.track_running_stats:
+        return None, None, None, True, 0.0
+    (counter,) = _members(bn, table, "num_batches_tracked")
+    momentum = 0.0 if bn.momentum is None and counter is None else bn.momentum
+    return mean, variance, counter, True, momentum
 
 
 def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:

@@ -1,0 +1,65 @@
+"""Fuses the layers of an existing model.
+
+``_tracing`` records a module's forward, ``_matching`` finds the chains in it, and ``_codegen`` writes
+a new forward that checks ``_guards`` and calls ``_layer``. ``_blocks`` picks among such forwards,
+and ``_binding`` attaches the result to the module.
+"""
+
+from typing import TypeVar
+
+from torch import nn
+
+from fused_conv_bn.fusion import _binding, _blocks, _report
+
+__all__ = ["fuse", "report", "unfuse"]
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def fuse(model: _Model) -> _Model:
+    """Runs each BatchNorm as one layer with the convolution, scale, add and activation around it.
+
+    It works in place and returns the model, whose classes, parameters and ``state_dict`` stay as
+    they were. What cannot be proven safe is left alone, and :func:`report` says why.
+
+    Example:
+        >>> import torch
+        >>> model = fuse(nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU()))
+        >>> model(torch.randn(8, 3, 32, 32)).shape
+        torch.Size([8, 16, 30, 30])
+    """
+    modules = list(_checked(model).modules())
+    for module in modules:
+        _binding.unbind(module, for_good=False)
+    for module in reversed(modules):
+        _blocks.fuse_block(module)
+    return model
+
+
+def unfuse(model: _Model) -> _Model:
+    """Undoes :func:`fuse`, for a model or a part of one, in place. Returns its argument."""
+    for module in _checked(model).modules():
+        _binding.unbind(module, for_good=module is model)
+    return model
+
+
+def report(model: nn.Module) -> _report.Report:
+    """A printable table of what is fused in the model's present state, what is not, and why.
+
+    Example:
+        >>> model = fuse(nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU()))
+        >>> print(report(model))  # doctest: +ELLIPSIS
+        block    BatchNorm  fused               skipped, and why
+        -------  ---------  ------------------  ----------------
+        (model)  1          conv + norm + relu
+        <BLANKLINE>
+        1 of 1 BatchNorms are fused, 1 with their convolution.
+        ...
+    """
+    return _report.make_report(_checked(model))
+
+
+def _checked(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, but got {type(model).__name__}")
+    return model

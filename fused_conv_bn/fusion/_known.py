@@ -1,0 +1,137 @@
+"""The code whose meaning is known without tracing it. Other packages' is known by name."""
+
+import operator
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fused_conv_bn import _activations
+from fused_conv_bn._activations import Activation
+from fused_conv_bn.fusion._graph import Node, Role, is_constant
+
+CONVOLUTION = "torch.nn.modules.conv.Conv2d.forward"
+TIMM_NORM_ACT = "timm.layers.norm_act.BatchNormAct2d.forward"
+LAYERS = {
+    CONVOLUTION: Role.CONVOLUTION,
+    "timm.layers.conv2d_same.Conv2dSame.forward": Role.SAME_CONVOLUTION,
+    "torch.nn.modules.batchnorm._BatchNorm.forward": Role.NORM,
+    "torch.nn.modules.batchnorm.SyncBatchNorm.forward": Role.NORM,
+    TIMM_NORM_ACT: Role.NORM,  # Followed by its children `drop` and `act`.
+}
+NORM_CLASSES = (nn.BatchNorm2d, nn.SyncBatchNorm)
+NORM_TENSORS = ("weight", "bias", "running_mean", "running_var")
+
+# Of PyTorch's own modules, the trace looks into these and calls the rest.
+TRANSPARENT_MODULES = (
+    *(nn.Identity, nn.Sequential),
+    *(nn.ReLU, nn.Hardtanh, nn.LeakyReLU, nn.SiLU, nn.Hardswish, nn.GELU),
+)
+EFFECTLESS_MODULES = (nn.AvgPool2d, nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.Upsample, nn.ZeroPad2d)
+EFFECTLESS_CALLS = (
+    *(operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv),
+    *(operator.getitem, getattr, "size", "contiguous", "clone"),
+    *(torch.cat, F.pad, F.avg_pool2d, F.max_pool2d, F.interpolate),
+)
+
+
+def origin(function: Callable[..., Any]) -> str:
+    """Where a function was written. A wrapper that took over its name does not pass for it."""
+    if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
+        return ""
+    return f"{function.__globals__.get('__name__')}.{function.__qualname__}"
+
+
+def is_pytorchs(function: Callable[..., Any]) -> bool:
+    """Whether it is an operator, which runs none of the user's code."""
+    module = getattr(function, "__module__", None) or ""
+    return not isinstance(function, type) and (
+        module in ("torch", "torch.functional", "torch.nn.functional", "torch._jit_internal")
+        or module.startswith("torch._C")
+    )
+
+
+def is_stock(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.modules.")
+
+
+class StochasticDepth(NamedTuple):
+    survival: float
+    rescales: bool
+    per_sample: bool
+
+
+def _torchvision_depth(
+    input: Any, p: float, mode: str, training: bool = True
+) -> StochasticDepth | None:
+    if not 0 <= p <= 1 or mode not in ("row", "batch"):
+        raise ValueError("stochastic depth has a bad setting")
+    return StochasticDepth(1.0 - p, p < 1, mode == "row") if training and p != 0 else None
+
+
+def _timm_depth(
+    x: Any, drop_prob: float = 0.0, training: bool = False, scale_by_keep: bool = True
+) -> StochasticDepth | None:
+    if drop_prob == 0 or not training:
+        return None
+    return StochasticDepth(1 - drop_prob, drop_prob < 1 and scale_by_keep, True)
+
+
+# Each takes its function's arguments, and returns None where that returns its input.
+STOCHASTIC_DEPTHS: dict[str, Callable[..., StochasticDepth | None]] = {
+    "torchvision.ops.stochastic_depth.stochastic_depth": _torchvision_depth,
+    "timm.layers.drop.drop_path": _timm_depth,
+}
+
+
+class Applied(NamedTuple):
+    activation: Activation
+    in_place: bool
+
+
+def _plain(name: str, always_in_place: bool = False) -> Callable[..., Applied]:
+    return lambda inplace=always_in_place: Applied(Activation(name), inplace)
+
+
+def _leaky_relu(negative_slope: float = 0.01, inplace: bool = False) -> Applied:
+    return Applied(Activation("leaky_relu", float(negative_slope)), inplace)
+
+
+def _hardtanh(min_val: float = -1, max_val: float = 1, inplace: bool = False) -> Applied | None:
+    return Applied(Activation("relu6"), inplace) if (min_val, max_val) == (0, 6) else None
+
+
+def _gelu(*, approximate: str = "none") -> Applied:
+    return Applied(_activations.parse(nn.GELU(approximate)), False)
+
+
+# Each takes its function's arguments after the first.
+_ACTIVATIONS: dict[Any, Callable[..., Applied | None]] = {
+    **dict.fromkeys((F.relu, torch.relu, "relu"), _plain("relu")),
+    **dict.fromkeys((torch.relu_, "relu_"), _plain("relu", True)),
+    F.relu6: _plain("relu6"),
+    F.silu: _plain("silu"),
+    F.hardswish: _plain("hardswish"),
+    F.leaky_relu: _leaky_relu,
+    F.hardtanh: _hardtanh,
+    F.gelu: _gelu,
+}
+
+
+def activation_of(node: Node) -> Applied | None:
+    read = _ACTIVATIONS.get(node.target)
+    if read is None or not is_constant((node.args[1:], node.kwargs)):
+        return None
+    try:
+        return read(*node.args[1:], **node.kwargs)
+    except (TypeError, ValueError, RuntimeError):  # The call itself will say what is wrong.
+        return None
+
+
+ADDS = (operator.add, torch.add, "add", operator.iadd, "add_")
+PRODUCTS = (operator.mul, torch.mul, "mul", operator.imul, "mul_")
+QUOTIENTS = (operator.truediv, torch.div, "div", operator.itruediv, "div_")
+IN_PLACE = (*ADDS[3:], *PRODUCTS[3:], *QUOTIENTS[3:])

@@ -1,0 +1,144 @@
+"""The table of what is fused in a model, and what is not."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from fused_conv_bn.fusion import _binding, _blocks
+from fused_conv_bn.fusion._graph import Place, Role
+from fused_conv_bn.fusion._matching import Chain, Match
+from fused_conv_bn.modules import ConvBatchNorm2d
+
+
+class Row(NamedTuple):
+    block: str
+    norm: str  # Relative to the block.
+    fused: str
+    skipped: str
+
+
+class Report:
+    """``rows`` has one entry for each BatchNorm, and ``notes`` are the lines below the table."""
+
+    def __init__(self, rows: list[Row], notes: list[str]) -> None:
+        self.rows, self.notes = rows, notes
+
+    def __repr__(self) -> str:
+        header = Row("block", "BatchNorm", "fused", "skipped, and why")
+        widths = [max(map(len, column)) for column in zip(header, *self.rows, strict=True)]
+        rule = ["-" * width for width in (*widths[:-1], len(header.skipped))]
+        table = ["  ".join(map(str.ljust, row, widths)) for row in (header, rule, *self.rows)]
+        return "\n".join([*map(str.rstrip, table), "", *self.notes])
+
+
+class _Sighting(NamedTuple):
+    block: str
+    match: Match
+
+
+def make_report(model: nn.Module) -> Report:
+    modules = dict(model.named_modules())
+    obstacles: dict[str, str] = {}
+    sightings: dict[int, list[_Sighting]] = {}  # For each norm, outermost block first.
+    for path, module in modules.items():
+        if not any(map(_blocks.is_norm, module.modules())):
+            continue
+        analysis = _blocks.analyze(module)
+        obstacle = _binding.obstacle(module) or analysis.trace.obstacle
+        if not obstacle and analysis.is_worthwhile and not _binding.is_bound(module):
+            obstacle = "fuse() has not been called on it"
+        if not obstacle and analysis.is_worthwhile and _blocks.has_given_up(module):
+            obstacle = f"it has been traced for {_blocks.VARIANT_LIMIT} states; call fuse() again"
+        if obstacle:
+            if type(module).forward is not nn.Module.forward:  # A ModuleList is never called.
+                obstacles[path] = obstacle
+            continue
+        for match in analysis.matches:
+            if _binding.is_bound(module) or len(match.chain.nodes) == 1:
+                sightings.setdefault(id(match.chain.place.module), []).append(
+                    _Sighting(path, match)
+                )
+        for node in analysis.trace.nodes:
+            if node.remark and isinstance(node.target, Place):
+                obstacles.setdefault(_join(path, node.target.path), node.remark)
+            elif node.remark and node.args and isinstance(node.args[0], Place):  # A method.
+                remark = f"{node.label}: {node.remark}"
+                obstacles.setdefault(_join(path, node.args[0].path), remark)
+
+    rows = [
+        _row(path, modules, sightings.get(id(module), []), obstacles)
+        for path, module in modules.items()
+        if _blocks.is_norm(module)
+    ]
+    return Report(rows, list(_notes(model, rows)))
+
+
+def _join(block: str, path: str) -> str:
+    return ".".join(filter(None, (block, path)))
+
+
+def _row(
+    path: str, modules: dict[str, nn.Module], sightings: list[_Sighting], obstacles: dict[str, str]
+) -> Row:
+    parent, _, name = path.rpartition(".")
+    if path and type(modules[parent]) is ConvBatchNorm2d:
+        return Row(parent or "(model)", name, "conv + norm, as a ConvBatchNorm2d", "")
+    block, fused, skipped = parent, "", []
+    if sightings:
+        # The innermost block that holds the longest chain; the outermost one saw the most.
+        block, match = max(reversed(sightings), key=lambda each: len(each.match.chain.nodes))
+        chain = match.chain
+        widest = next(each for each in sightings if len(each.match.chain.nodes) == len(chain.nodes))
+        name, skipped = chain.place.path, list(widest.match.skipped.values())
+        fused = " + ".join(_parts(chain)) if len(chain.nodes) > 1 else ""
+        if chain.convolution or widest.match.chain.nodes[0].inputs[0].role is not Role.INPUT:
+            return Row(block or "(model)", name, fused, "; ".join(skipped))
+    # Nothing is known of its input, so say what kept the trace from seeing that.
+    steps = path.split(".")
+    for depth in range(len(steps), -1, -1):
+        ancestor = ".".join(steps[:depth])
+        if ancestor in obstacles:
+            skipped.append(f"{ancestor or 'the model'}: {obstacles[ancestor]}")
+            break
+    if not fused and not skipped:
+        skipped.append("no convolution or activation is next to it")
+    return Row(block or "(model)", name, fused, "; ".join(skipped))
+
+
+def _parts(chain: Chain) -> Iterator[str]:
+    if chain.convolution:
+        yield "conv"
+    yield "frozen norm" if chain.norm.role is Role.FROZEN_NORM else "norm"
+    if chain.scale is not None:
+        yield "scale"
+    if chain.stochastic_depth:
+        yield "stochastic depth"
+    ending = ["add"] if chain.residual else []
+    if chain.activation.name != "none":
+        ending.insert(0 if chain.residual_after_activation else 1, chain.activation.name)
+    yield from ending
+
+
+def _notes(model: nn.Module, rows: list[Row]) -> Iterator[str]:
+    fused = [row.fused for row in rows if row.fused]
+    paired = sum(parts.startswith("conv") for parts in fused)
+    yield f"{len(fused)} of {len(rows)} BatchNorms are fused, {paired} with their convolution."
+    if not fused:
+        return
+    if _blocks.has_global_hooks():
+        yield "A global module hook is registered. Until it is removed, every block runs unfused."
+    if any("frozen" in parts for parts in fused):
+        yield "Under autocast a fused FrozenBatchNorm2d returns 16 bits, as nn.BatchNorm2d does."
+    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
+    weights = [weight for conv in convolutions for weight in conv.parameters() if weight.dim() == 4]
+    if any(not weight.is_cuda for weight in weights):
+        yield "The model is not on a CUDA GPU, so its layers run as plain PyTorch, no faster."
+    if any(not weight.is_contiguous(memory_format=torch.channels_last) for weight in weights):
+        yield "The weights are NCHW. model.to(memory_format=torch.channels_last) is faster."
+    dtypes = {weight.dtype for weight in weights}
+    if torch.float64 in dtypes:
+        yield "The weights are float64, which runs as plain PyTorch, no faster."
+    if torch.float32 in dtypes and not torch.is_autocast_enabled("cuda"):
+        yield 'The weights are float32. Calls under torch.autocast("cuda", torch.bfloat16) are faster.'

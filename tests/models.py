@@ -1,0 +1,220 @@
+"""Small models in the styles of the common packages, and the comparison with their unfused twins."""
+
+import contextlib
+import copy
+from collections import OrderedDict
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import fused_conv_bn
+from fused_conv_bn import _dispatch
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+devices = pytest.mark.parametrize("device", DEVICES)
+WIDTH = 8
+
+
+def conv(kernel=3, in_channels=WIDTH, **options):
+    return nn.Conv2d(in_channels, WIDTH, kernel, **{"padding": kernel // 2, **options})
+
+
+def norm(kind=nn.BatchNorm2d, **options):
+    return randomized(kind(WIDTH, **options))
+
+
+def randomized(model):
+    """Gives every BatchNorm values that a result would show the loss of."""
+    for module in model.modules():
+        if hasattr(module, "running_var"):
+            for name in ("weight", "bias", "running_mean", "running_var"):
+                if getattr(module, name) is not None:
+                    low = 0.5 if name in ("weight", "running_var") else -0.5
+                    nn.init.uniform_(getattr(module, name), low, low + 1)
+    return model
+
+
+class Block(nn.Module):
+    """Takes its forward and its attributes as arguments."""
+
+    def __init__(self, **attributes):
+        super().__init__()
+        for name, value in {"conv": conv(), "bn": norm(), "act": nn.ReLU(), **attributes}.items():
+            setattr(self, name, value)
+
+
+def block(forward, **attributes):
+    return type("Block", (Block,), {"forward": forward})(**attributes)
+
+
+class Residual(nn.Module):
+    def __init__(self, project=False):
+        super().__init__()
+        self.conv1, self.bn1 = conv(bias=False), norm()
+        self.conv2, self.bn2 = conv(1, bias=False), norm()
+        self.relu = nn.ReLU(inplace=True)
+        self.downsample = nn.Sequential(conv(1, bias=False), norm()) if project else None
+
+    def forward(self, x):
+        identity = x
+        out = self.relu(self.bn1(self.conv1(x)))
+        out = self.bn2(self.conv2(out))
+        if self.downsample is not None:
+            identity = self.downsample(x)
+        out += identity
+        return self.relu(out)
+
+
+class ResNet(nn.Module):
+    LAYERS = 6
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn, self.relu = conv(bias=False), norm(), nn.ReLU(inplace=True)
+        self.blocks = nn.Sequential(Residual(project=True), Residual())
+        self.fc = nn.Linear(WIDTH, 4)
+
+    def forward(self, x):
+        x = self.blocks(self.relu(self.bn(self.conv(x))))
+        return self.fc(x.mean((2, 3)))
+
+
+class YoloConv(nn.Module):
+    default_act = nn.SiLU()
+
+    def __init__(self, in_channels, out_channels, kernel):
+        super().__init__()
+        self.conv = nn.Conv2d(in_channels, out_channels, kernel, padding=kernel // 2, bias=False)
+        self.bn, self.act = randomized(nn.BatchNorm2d(out_channels)), self.default_act
+
+    def forward(self, x):
+        return self.act(self.bn(self.conv(x)))
+
+
+class YoloBottleneck(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cv1, self.cv2, self.add = YoloConv(WIDTH, WIDTH, 3), YoloConv(WIDTH, WIDTH, 3), True
+
+    def forward(self, x):
+        return x + self.cv2(self.cv1(x)) if self.add else self.cv2(self.cv1(x))
+
+
+class YoloStage(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cv1, self.cv2 = YoloConv(WIDTH, 2 * WIDTH, 1), YoloConv(4 * WIDTH, WIDTH, 1)
+        self.m = nn.ModuleList([YoloBottleneck(), YoloBottleneck()])
+
+    def forward(self, x):
+        y = list(self.cv1(x).chunk(2, 1))
+        y.extend(m(y[-1]) for m in self.m)
+        return self.cv2(torch.cat(y, 1))
+
+
+class FrozenNorm(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.eps = 1e-3
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            self.register_buffer(name, torch.ones(channels))
+
+    def forward(self, x):
+        w, b = self.weight.reshape(1, -1, 1, 1), self.bias.reshape(1, -1, 1, 1)
+        scale = w * (self.running_var.reshape(1, -1, 1, 1) + self.eps).rsqrt()
+        shift = b - self.running_mean.reshape(1, -1, 1, 1) * scale
+        return x * scale + shift
+
+
+class FeatureGetter(nn.ModuleDict):
+    """Returns some children's outputs, as the backbones of detectors do."""
+
+    def __init__(self):
+        super().__init__({"conv": conv(), "bn": norm(), "act": nn.ReLU(), "block": Residual()})
+        self.wanted = {"act": "low", "block": "high"}
+
+    def forward(self, x):
+        features = OrderedDict()
+        for name, module in self.items():
+            x = module(x)
+            if name in self.wanted:
+                features[self.wanted[name]] = x
+        return features
+
+
+def images(device="cpu", batch=4):
+    return torch.randn(batch, WIDTH, 6, 6, device=device)
+
+
+def twins(model, device="cpu"):
+    """The model fused, and a plain copy."""
+    plain = copy.deepcopy(model.to(device))
+    return fused_conv_bn.fuse(model), plain
+
+
+@contextlib.contextmanager
+def fused_layers():
+    """Lists the fused layers that run, in words. On a GPU they must take the kernels."""
+    layers, run, depth = [], _dispatch.run, 0
+
+    def record(call):
+        nonlocal depth
+        if not depth:
+            if call.input.is_cuda and call.process_group is None:
+                plan = _dispatch.explain(call)
+                assert plan.route != "reference", plan.reason
+            layers.append(describe(call))
+        depth += 1
+        try:
+            return run(call)
+        finally:
+            depth -= 1
+
+    with mock.patch.object(_dispatch, "run", record):
+        yield layers
+
+
+def describe(call):
+    scale = "mask" if torch.is_tensor(call.scale) else "scale" * (call.scale != 1)
+    ending = ["add" * (call.residual is not None), call.activation.name.replace("none", "")]
+    if call.residual_after_activation:
+        ending.reverse()
+    return " ".join(filter(None, ["conv" * (call.weight is not None), "norm", scale, *ending]))
+
+
+def results(model, *inputs, **keywords):
+    """The outputs, gradients, state and next random number after one seeded step."""
+    torch.manual_seed(1)
+    model.zero_grad()
+    leaves = [input.clone().requires_grad_() for input in inputs]
+    outputs = tree_leaves(model(*(leaf.clone() for leaf in leaves), **keywords))
+    sum(output.sin().mean() for output in outputs).backward()
+    gradients = [tensor.grad for tensor in (*leaves, *model.parameters())]
+    return (
+        outputs,
+        gradients,
+        list(model.state_dict().values()),
+        torch.rand(1, device=inputs[0].device),
+    )
+
+
+def assert_same_step(fused, plain, *inputs, tolerance=1e-4, **keywords):
+    """Returns the fused layers that ran."""
+    inputs = inputs or [images(next(plain.parameters()).device)]
+    with fused_layers() as layers:
+        ours = results(fused, *inputs, **keywords)
+    theirs = results(plain, *inputs, **keywords)
+    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+    return layers
+
+
+def check(model, device):
+    """Compares two steps in training and one in eval mode. Returns the first one's fused layers."""
+    fused, plain = twins(model, device)
+    layers = assert_same_step(fused, plain)
+    assert_same_step(fused, plain)
+    assert_same_step(fused.eval(), plain.eval())
+    return layers

@@ -1,0 +1,84 @@
+"""What report() says."""
+
+import pytest
+import torch
+from torch import nn
+
+from fused_conv_bn import ConvBatchNorm2d, fuse, report
+from tests import models
+from tests.models import block, conv, norm
+
+
+def test_each_norm_has_a_row_under_its_block():
+    assert report(fuse(models.ResNet())).rows == [
+        ("(model)", "bn", "conv + norm + relu", ""),
+        ("blocks.0", "bn1", "conv + norm + relu", ""),
+        ("blocks.0", "bn2", "conv + norm + add + relu", ""),
+        ("blocks.0.downsample", "1", "conv + norm", ""),
+        ("blocks.1", "bn1", "conv + norm + relu", ""),
+        ("blocks.1", "bn2", "conv + norm + add + relu", ""),
+    ]
+
+
+def test_the_columns_are_aligned():
+    header, _, *lines = str(report(fuse(models.YoloStage()))).split("\n\n")[0].splitlines()
+    assert {line.index("conv + norm + silu") for line in lines} == {header.index("fused")}
+    assert sum(line.endswith("silu + add") for line in lines) == 2
+
+
+def second_user(self, x):
+    y = self.conv(x)
+    return self.act(self.bn(y)) * y
+
+
+def branching(self, x):
+    return self.bn(self.conv(x)) if x.any() else x
+
+
+def hooked(path):
+    model = fuse(nn.Sequential(conv(), norm(), nn.ReLU()))
+    model.get_submodule(path).register_forward_hook(lambda *_: None)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "fused", "why"),
+    [
+        (lambda: fuse(block(second_user)), "norm + relu", "output has a second user"),
+        (lambda: fuse(block(branching)), "", "the model: its forward branches on a value"),
+        (
+            lambda: fuse(block(lambda self, x: self.helper(x), helper=None)),
+            "",
+            "its forward raises TypeError",
+        ),
+        (
+            lambda: fuse(block(lambda self, x: branching(self, x))),
+            "",
+            "branching: it branches on a value",
+        ),
+        (lambda: fuse(nn.Sequential(conv(), nn.Tanh(), norm())), "", "follows 1 (Tanh)"),
+        (lambda: fuse(norm()), "", "no convolution or activation is next to it"),
+        (lambda: hooked("0"), "norm + relu", "follows 0 (Conv2d): it has a hook"),
+        (lambda: hooked("1"), "", "1: it has a hook"),
+        (lambda: hooked("2"), "conv + norm", "2 (ReLU): it has a hook"),
+        (lambda: nn.Sequential(conv(), norm()), "", "fuse() has not been called"),
+        (lambda: ConvBatchNorm2d(1, 1, 1), "conv + norm, as a ConvBatchNorm2d", ""),
+    ],
+)
+def test_it_says_what_was_skipped_and_why(make, fused, why):
+    (row,) = report(make()).rows
+    assert row.fused == fused and why in row.skipped
+
+
+def test_a_model_without_batch_norm():
+    assert "0 of 0 BatchNorms" in str(report(fuse(nn.Linear(1, 1))))
+
+
+@models.devices
+def test_it_points_out_slow_settings(device):
+    model = fuse(nn.Sequential(conv(), norm(models.FrozenNorm)).to(device))
+    text = str(report(model))
+    assert "NCHW" in text and "float32" in text and "FrozenBatchNorm2d returns 16 bits" in text
+    assert ("not on a CUDA GPU" in text) == (device == "cpu")
+    text = str(report(model.to(torch.bfloat16, memory_format=torch.channels_last)))
+    assert "NCHW" not in text and "float32" not in text
