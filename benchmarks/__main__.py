@@ -6,19 +6,21 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import host, networks, passes, thin
+from benchmarks import host, models, networks, passes, thin
 from benchmarks.timing import copy_bandwidth, side_stream
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description="Times us beside PyTorch.")
-    parser.add_argument("suite", choices=["thin", "networks", "passes", "host"], nargs="+")
+    suite_names = ["thin", "networks", "passes", "host", "models"]
+    parser.add_argument("suite", choices=suite_names, nargs="+")
     parser.add_argument("--network", action="append", choices=list(networks.read_networks()))
     parser.add_argument(
         "--compile-every", type=int, default=3, metavar="N",
         help="time torch.compile on every Nth layer of a network; 0 for none (default: 3)",
     )  # fmt: skip
     parser.add_argument("--json", type=Path, help="write the results here too")
+    models.add_arguments(parser)
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "The benchmarks need a CUDA GPU.\n")
@@ -35,6 +37,7 @@ def main() -> None:
         "networks": lambda: networks.run(arguments.network, arguments.compile_every),
         "passes": passes.run,
         "host": host.run,
+        "models": lambda: models.run(arguments),
     }
     results = {suite: suites[suite]() for suite in arguments.suite}
     if arguments.json:

@@ -1,7 +1,8 @@
-"""Small models in the styles of the common packages, and the comparison with their unfused twins."""
+"""Small models in the styles of the common packages, and comparisons with unfused twins."""
 
 import contextlib
 import copy
+import importlib
 from collections import OrderedDict
 from unittest import mock
 
@@ -16,6 +17,13 @@ from fused_conv_bn import _dispatch
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 devices = pytest.mark.parametrize("device", DEVICES)
 WIDTH = 8
+
+
+def package(name):
+    try:
+        return importlib.import_module(name)
+    except (ImportError, RuntimeError) as error:  # torchvision's, when built for another torch.
+        pytest.skip(f"needs {name}: {error}")
 
 
 def conv(kernel=3, in_channels=WIDTH, **options):

@@ -1,4 +1,4 @@
-"""A fused model with the rest of PyTorch: compilers, exporters, autocast, checkpoints and graphs."""
+"""A fused model with the rest of PyTorch: compilers, exporters, autocast, checkpoints, graphs."""
 
 import copy
 import io

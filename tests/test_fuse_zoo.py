@@ -1,6 +1,5 @@
 """The models of torchvision, timm and transformers. Each test skips where its package is absent."""
 
-import importlib
 import time
 
 import pytest
@@ -10,14 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from fused_conv_bn import fuse, report
 from tests import models
-from tests.models import assert_same_step, conv, devices, fused_layers, norm, twins
-
-
-def package(name):
-    try:
-        return importlib.import_module(name)
-    except (ImportError, RuntimeError) as error:  # torchvision's, when built for another torch.
-        pytest.skip(f"needs {name}: {error}")
+from tests.models import assert_same_step, conv, devices, fused_layers, norm, package, twins
 
 
 def torchvision(name, **options):

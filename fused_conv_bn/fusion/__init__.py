@@ -1,8 +1,8 @@
 """Fuses the layers of an existing model.
 
-``_tracing`` records a module's forward, ``_matching`` finds the chains in it, and ``_codegen`` writes
-a new forward that checks ``_guards`` and calls ``_layer``. ``_blocks`` picks among such forwards,
-and ``_binding`` attaches the result to the module.
+``_tracing`` records a module's forward, ``_matching`` finds the chains in it, and ``_codegen``
+writes a new forward that checks ``_guards`` and calls ``_layer``. ``_blocks`` picks among such
+forwards, and ``_binding`` attaches the result to the module.
 """
 
 from typing import TypeVar

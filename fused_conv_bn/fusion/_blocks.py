@@ -15,7 +15,6 @@ from fused_conv_bn.fusion._guards import MISS
 
 # A block that has needed more, perhaps for a number that changes each step, is not traced again.
 VARIANT_LIMIT = 8
-_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 
 
 @dataclass
@@ -72,6 +71,11 @@ def fuse_block(module: nn.Module) -> None:
         analyses += [analyze(module, training=mode) for mode in (True, False) if modes != {mode}]
     if any(analysis.is_worthwhile for analysis in analyses):
         _binding.bind(module, _forward, [analysis.variant() for analysis in analyses])
+
+
+def _is_exporting() -> bool:
+    """Some releases' torch.compiler.is_exporting() is true under torch.compile as well."""
+    return getattr(torch.compiler, "_is_exporting_flag", False)
 
 
 def has_global_hooks() -> bool:

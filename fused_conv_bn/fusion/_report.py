@@ -141,4 +141,4 @@ def _notes(model: nn.Module, rows: list[Row]) -> Iterator[str]:
     if torch.float64 in dtypes:
         yield "The weights are float64, which runs as plain PyTorch, no faster."
     if torch.float32 in dtypes and not torch.is_autocast_enabled("cuda"):
-        yield 'The weights are float32. Calls under torch.autocast("cuda", torch.bfloat16) are faster.'
+        yield "The weights are float32. Calls under bfloat16 or float16 autocast are faster."

@@ -94,7 +94,7 @@ class Tracer:
     def call_function(
         self, function: Callable[..., Any], args: _Arguments, kwargs: _Keywords
     ) -> Any:
-        if function in (torch.jit.is_scripting, torch.jit.is_tracing):
+        if function in (torch.jit.is_scripting, torch.jit.is_tracing):  # type: ignore[attr-defined]
             return False  # Where either is true, no trace is used.
         if isinstance(function, type) and issubclass(function, BaseException):
             raise Untraceable(f"raises {function.__name__}")
@@ -193,7 +193,7 @@ class Tracer:
         place, role = module.__subject__, _known.LAYERS[origin]
         kind = type(place.module)
         computed = any(hasattr(kind, name) for name in _known.NORM_TENSORS)
-        lookup = (kind.__getattribute__, kind.__getattr__)
+        lookup: tuple[Any, Any] = (kind.__getattribute__, kind.__getattr__)
         if computed or lookup != (object.__getattribute__, nn.Module.__getattr__):
             raise Untraceable("takes a parametrized or computed tensor")
         if role is Role.NORM and not isinstance(place.module, _known.NORM_CLASSES):
