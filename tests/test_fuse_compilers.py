@@ -65,6 +65,24 @@ def test_compile_follows_edits_and_copies():
     torch.testing.assert_close(compiled(input), plain(input))
 
 
+def test_equal_blocks_share_a_compilation():
+    counter, input = CompileCounterWithBackend("eager"), images()
+    for _ in range(3):
+        fused, plain = twins(models.Residual())
+        fused.compile(fullgraph=True, backend=counter)
+        torch.testing.assert_close(fused(input), plain(input))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("graph_break", [False, True])
+def test_blocks_that_differ_in_a_constant_do_not(graph_break):
+    between = torch.compiler.disable(nn.Tanh()) if graph_break else nn.Tanh()
+    for slope in (0.1, 0.5):
+        model = nn.Sequential(models.conv(), models.norm(), nn.LeakyReLU(slope), between)
+        (fused, plain), input = twins(model), images()
+        torch.testing.assert_close(torch.compile(fused, backend="eager")(input), plain(input))
+
+
 @pytest.mark.gpu
 def test_inductor_compiles_a_training_step():
     fused, plain = twins(models.Residual(), "cuda")

@@ -320,6 +320,12 @@ def test_a_tensor_subclass_sees_every_operation():
     assert type(output) is Watched and seen.count(F.batch_norm) == 2
 
 
+def test_calling_a_childs_forward_skips_its_hooks():
+    model = block(lambda self, x: self.inner.forward(x).relu(), inner=nn.Sequential(conv(), norm()))
+    model.inner.register_forward_hook(lambda *_: pytest.fail("the hook ran"))
+    assert check(model, "cpu") == ["conv norm relu"]
+
+
 def test_code_without_a_source_file():
     namespace = {}
     exec("def forward(self, x): return self.act(self.bn(self.conv(x)) + x)", namespace)

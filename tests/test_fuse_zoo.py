@@ -99,6 +99,7 @@ def test_resnet50_is_fused_in_under_two_seconds():
 
 
 DEPTHS = {
+    "lookalike": lambda p: package("tests.lookalikes").DropPath(p),
     "row": lambda p: package("torchvision.ops").StochasticDepth(p, "row"),
     "batch": lambda p: package("torchvision.ops").StochasticDepth(p, "batch"),
     "timm": lambda p: package("timm.layers").DropPath(p),
@@ -126,17 +127,26 @@ def test_stochastic_depth_draws_the_same_numbers(device, kind, p):
 @devices
 @pytest.mark.parametrize("size", [(6, 6), (7, 6), (7, 7)], ids=str)
 @pytest.mark.parametrize("settings", [(3, 2, 1), (4, 1, 1), (5, 2, 2), (1, 2, 1)], ids=str)
-def test_timms_same_padding(device, size, settings):
+@pytest.mark.parametrize("source", ["timm.layers", "tests.lookalikes"])
+def test_timms_same_padding(device, source, size, settings):
     kernel, stride, dilation = settings
-    same = package("timm.layers").Conv2dSame(8, 8, kernel, stride, dilation=dilation)
+    same = package(source).Conv2dSame(8, 8, kernel, stride, dilation=dilation)
     input = torch.randn(4, 8, *size, device=device)
     assert assert_same_step(*twins(nn.Sequential(same, norm()), device), input) == ["conv norm"]
 
 
 @devices
-@pytest.mark.parametrize("conversion", [None, "convert_sync_batchnorm", "freeze_batch_norm_2d"])
-def test_timms_norm_with_its_activation(device, conversion):
-    layers = package("timm.layers.norm_act")
+@pytest.mark.parametrize(
+    ("source", "conversion"),
+    [
+        ("tests.lookalikes", None),
+        ("timm.layers.norm_act", None),
+        ("timm.layers.norm_act", "convert_sync_batchnorm"),
+        ("timm.layers.norm_act", "freeze_batch_norm_2d"),
+    ],
+)
+def test_timms_norm_with_its_activation(device, source, conversion):
+    layers = package(source)
     model = nn.Sequential(conv(), norm(layers.BatchNormAct2d, act_layer=nn.SiLU))
     fused, plain = twins(model, device)
     if conversion:

@@ -1,21 +1,23 @@
 """Writes a trace as a Python function: the guards, then the operations, with the chains fused."""
 
-import functools
 import hashlib
 import linecache
+import weakref
 from collections.abc import Callable, Iterator
-from types import CodeType
 from typing import Any
 
 from torch import Tensor, nn
 
 from fused_conv_bn.fusion import _layer
-from fused_conv_bn.fusion._graph import MAPPINGS, SEQUENCES, Node, Place, Role
+from fused_conv_bn.fusion._graph import MAPPINGS, SEQUENCES, Node, Place, Role, is_constant
 from fused_conv_bn.fusion._guards import Guards
 from fused_conv_bn.fusion._matching import Chain, Match
 
 # Takes the module and its forward's arguments. Returns the output, or MISS having done nothing.
 Variant = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+_variants: weakref.WeakValueDictionary[tuple[str | int, ...], Variant] = (
+    weakref.WeakValueDictionary()
+)
 
 
 def generate(guards: Guards, nodes: list[Node], matches: list[Match]) -> Variant:
@@ -28,17 +30,26 @@ def generate(guards: Guards, nodes: list[Node], matches: list[Match]) -> Variant
     if chains:
         body = list(_Writer(guards, nodes).body(chains))
     source = "\n    ".join(["def fused_forward(module, args, kwargs):", *guards.lines, *body])
-    namespace = dict(guards.namespace)
-    exec(_compile(source + "\n"), namespace)
-    variant: Variant = namespace.pop("fused_forward")
+    return _define(source + "\n", dict(guards.namespace))
+
+
+def _define(source: str, namespace: dict[str, Any]) -> Variant:
+    """torch.compile tells functions apart by their code, so equal blocks must share one function,
+    and blocks that differ only in their namespace must not share code."""
+    key = (source, *map(_identity, namespace.values()))
+    variant = _variants.get(key)
+    if variant is None:
+        name = f"<fused forward {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
+        linecache.cache[name] = (len(source), None, source.splitlines(True), name)  # Tracebacks.
+        exec(compile(source, name, "exec"), namespace)
+        variant = _variants[key] = namespace.pop("fused_forward")
     return variant
 
 
-@functools.lru_cache(maxsize=256)
-def _compile(source: str) -> CodeType:
-    name = f"<fused forward {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
-    linecache.cache[name] = (len(source), None, source.splitlines(True), name)  # For tracebacks.
-    return compile(source, name, "exec")
+def _identity(value: Any) -> str | int:
+    is_globals = type(value) is dict and "__builtins__" in value
+    by_value = isinstance(value, _layer.Recipe) or (not is_globals and is_constant(value))
+    return repr(value) if by_value else id(value)
 
 
 class _Writer:

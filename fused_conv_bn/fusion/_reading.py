@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from fused_conv_bn.fusion import _known
+from fused_conv_bn.fusion import _binding, _known
 from fused_conv_bn.fusion._graph import Place, Untraceable, is_constant
 from fused_conv_bn.fusion._guards import MISS, same
 from fused_conv_bn.fusion._stand_ins import Global, Method, Module, StandIn, Super, Value
@@ -95,6 +95,9 @@ class Reader:
         if name == "_modules":
             guards.forbid(f"tuple({place.attributes}['_modules']) != {tuple(module._modules)!r}")
             return MappingProxyType({key: self._child(place, key) for key in module._modules})
+        if name == "forward" and _binding.is_bound(module):
+            self.expect_fused(place)
+            return self.method(place, name)
         if name in vars(module) and not hasattr(in_class, "__set__"):
             return self._own_attribute(place, name)
         if isinstance(in_class, (FunctionType, staticmethod)):
@@ -113,6 +116,11 @@ class Reader:
         self._check_in_time(name)
         guards.forbid(f"hasattr({place.variable}, {name!r})")
         raise AttributeError(f"{kind.__name__} has no attribute {name!r}")
+
+    def expect_fused(self, place: Place) -> None:
+        """The module's own ``forward`` is ours, and so does what its class's does."""
+        ours = self._guards.name(_binding.Bound)
+        self._guards.forbid(f"not isinstance({place.attributes}.get('forward'), {ours})")
 
     def method(self, place: Place, name: str, after: type | None = None) -> Any:
         function = self.class_function(place, name, after)
@@ -153,6 +161,7 @@ class Reader:
     def _own_attribute(self, place: Place, name: str) -> Any:
         value, source = vars(place.module)[name], f"{place.attributes}.get({name!r}, MISS)"
         if isinstance(value, Tensor):
+            self._check_in_time(name)
             return self._tensor(place, name, value, source)
         if name == "training":
             self.read_mode = True

@@ -159,8 +159,7 @@ class Tracer:
         if "forward" not in vars(module):
             self.guards.forbid(f"'forward' in {place.attributes}")
         elif _binding.is_bound(module):
-            ours = self.guards.name(_binding.Bound)
-            self.guards.forbid(f"not isinstance({place.attributes}.get('forward'), {ours})")
+            self.reader.expect_fused(place)
         else:
             return "its forward was replaced"
         if module._modules:
