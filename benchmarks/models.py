@@ -81,12 +81,13 @@ def make_step(model: nn.Module, input: Tensor, case: Case) -> Step:
     parameters = list(model.parameters())
 
     def step() -> None:
+        if case.training:
+            for parameter in parameters:
+                parameter.grad = None
         with torch.set_grad_enabled(case.training):
             with torch.autocast(input.device.type, torch.bfloat16, enabled=case.autocast):
                 outputs = tree_leaves(model(input))
         if case.training:
-            for parameter in parameters:
-                parameter.grad = None
             torch.stack([output.float().square().mean() for output in outputs]).sum().backward()
 
     return step

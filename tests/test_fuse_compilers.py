@@ -42,6 +42,7 @@ def test_compile_makes_one_graph_for_every_batch_size(device, make):
     assert counter.frame_count == 2  # For the first size, and then for any.
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="it may trace the plain forward instead")
 def test_compile_traces_the_fused_forward_in_both_modes():
     def forward(self, x):
         return F.dropout(self.act(self.bn(self.conv(x))), 0.0, self.training)

@@ -5,7 +5,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any
 
 from torch import nn
@@ -37,6 +37,10 @@ class Bound(functools.partial[Any]):
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self._unfused())
+
+    @property
+    def __code__(self) -> CodeType:  # torch.export reads it in some releases.
+        return self._unfused().__code__
 
     def _unfused(self) -> MethodType:
         module = self.args[0].module()
