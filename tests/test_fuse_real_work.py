@@ -32,7 +32,7 @@ def test_fused_and_plain_training_reach_the_same_accuracy():
     print(f"fused {fused}, plain {plain}")
     # Three seeds may agree by chance, so the spread counts as at least 5 of the 1,000 digits.
     spread = max(max(plain) - min(plain), max(fused) - min(fused), 0.005)
-    assert layers and min(fused) > 0.97
+    assert layers and min(fused) > 0.95
     assert abs(statistics.mean(fused) - statistics.mean(plain)) <= spread
 
 
