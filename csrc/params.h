@@ -232,8 +232,6 @@ struct ThinTiling {
   int32_t tap_count, step_count;
   Tap taps[kMaxTaps];
   Step steps[kMaxSteps];
-  int32_t run_count;  // In backward only.
-  TapRun runs[kMaxRuns];
 
   // In backward only.
   int32_t gradient_rows;  // tile_rows of the second pass.

@@ -60,6 +60,7 @@ const char* gram_obstacle(const Problem& problem) {
     return "the Gram route needs a 1x1 convolution without padding";
   }
   if (!problem.batch_statistics) return "running statistics need no pass to gather them";
+  if (problem.synchronized) return "the Gram route's formulas hold for one process alone";
   if (problem.has_sample_scale) return "the Gram route takes no scale for each sample";
   if (shape.in_channels > 2048 || shape.out_channels > 1 << 16) {
     return "the Gram route's matrices would be too large";

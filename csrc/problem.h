@@ -25,6 +25,7 @@ struct Problem {
   bool channels_last = false;
 
   bool batch_statistics = false;
+  bool synchronized = false;  // They are merged with other processes'.
   bool needs_grad = false;
   bool input_needs_grad = false;
   Activation activation = Activation::kNone;

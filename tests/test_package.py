@@ -20,7 +20,7 @@ def python(*arguments):
 
 def test_the_public_names():
     public = {name for name in vars(fused_conv_bn) if not name.startswith("_")}
-    assert public == {*fused_conv_bn.__all__, "functional", "modules"}
+    assert public == {*fused_conv_bn.__all__, "functional", "fusion", "modules"}
 
 
 def test_the_binary_loads_without_torch():

@@ -236,18 +236,6 @@ class Sweeper {
     Cursor cursor = cursor_at(max(steps_ - 1, 0));
     int left = steps_;
 
-    // Only a last step can reach the tensor's end.
-    if (kGeneral && left > 0) {
-      const Span<T> span = span_at(cursor);
-      float values[kWidth] = {};
-#pragma unroll
-      for (int lane = 0; lane < kWidth; ++lane) {
-        if (span.has(lane)) values[lane] = reinterpret_cast<const T*>(vectors + span.vector)[lane];
-      }
-      consume(span, values);
-      advance<true>(cursor), --left;
-    }
-
     const auto load = [&](Batch& batch, int count) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
@@ -265,8 +253,20 @@ class Sweeper {
         consume(span_at</*kMayEnd=*/false>(batch.cursors[i]), values);
       }
     };
+    // Only a last step can reach the tensor's end, so it goes lane by lane.
+    const bool by_lanes = kGeneral && left > 0;
+    const Span<T> last = span_at(cursor);
+    if (by_lanes) advance<true>(cursor), --left;
     Batch even, odd;
     load(even, left);
+    if (by_lanes) {
+      float values[kWidth] = {};
+#pragma unroll
+      for (int lane = 0; lane < kWidth; ++lane) {
+        if (last.has(lane)) values[lane] = reinterpret_cast<const T*>(vectors + last.vector)[lane];
+      }
+      consume(last, values);
+    }
 #pragma unroll 1
     for (; left > 0; left -= 2 * kBatch) {
       load(odd, left - kBatch);
