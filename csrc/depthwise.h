@@ -8,28 +8,37 @@ namespace fcb {
 
 // How one kernel shares out the tensors. conv/depthwise_tile.cuh has the picture.
 struct DepthwiseTiling {
-  static constexpr int kRun = 7;  // Odd, which parts the banks of neighbouring runs.
-  static constexpr int kCellChannels = 16;
+  static constexpr int kRun = 7;  // The widths of ImageNet's feature maps are multiples of it.
+  static constexpr int kCopiedRun = 8;      // Output columns that a run's threads can copy.
+  static constexpr int kCellChannels = 16;  // One sector.
   static constexpr int kCellPairs = kCellChannels / 2;
-  static constexpr int kCellBytes = kSectorBytes;
-  static constexpr int kCopiedRun = 8;    // Output columns that a run's threads can copy.
-  static constexpr int kMarginCells = 4;  // On either side of the rows of grad_y.
+  static constexpr int kLineBytes = 128;  // Of the caches, and of all banks of shared memory.
+
+  // The ring of grad_y, which is float32.
+  static constexpr int kFloatCellBytes = kCellChannels * sizeof(float);
+  static constexpr int kMarginCells = 4;  // At either end, for windows that reach past it.
 
   int32_t slices, strips, workers;  // The grid.
-  int32_t planes, runs;             // The block.
+  int32_t cells, runs;              // The block: cells of a slice, runs of a strip.
   int32_t strip_width;              // Of the output in forward, of the input in backward.
   int32_t sample_steps;
   int32_t worker_steps, longer_workers;  // All samples' steps, divided by the workers.
 
-  // Cells from one plane to the next in a row of the input, of y, and of grad_y.
-  int32_t input_pitch, output_pitch, gradient_pitch;
+  // In shared memory.
+  int32_t in_row_bytes, out_row_bytes;
   int32_t stages;  // Of the ring of copies: 2 or 3.
   int32_t stage_bytes;
   int32_t shared_bytes;
 
-  FCB_HOST_DEVICE int32_t threads() const { return kCellPairs * planes * runs; }
-  FCB_HOST_DEVICE int32_t row_bytes(int32_t pitch) const { return planes * pitch * kCellBytes; }
+  FCB_HOST_DEVICE int32_t threads() const { return kCellPairs * cells * runs; }
+  FCB_HOST_DEVICE int32_t pixel_bytes() const { return cells * kSectorBytes; }
   FCB_HOST_DEVICE int32_t partials() const { return strips * workers; }
+
+  // Cells from 16 channels to the next in a row of grad_y. Odd, as two cells fill the banks.
+  FCB_HOST_DEVICE int32_t gradient_pitch() const { return kRun * runs | 1; }
+  FCB_HOST_DEVICE int32_t gradient_row_bytes() const {
+    return cells * gradient_pitch() * kFloatCellBytes;
+  }
 };
 
 // What follows from the filter's size and stride, for the planner and the kernels alike.

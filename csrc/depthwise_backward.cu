@@ -18,7 +18,7 @@ namespace {
 
 using namespace depthwise;
 
-constexpr int kFloatCellBytes = Tiling::kCellChannels * sizeof(float);
+constexpr int kFloatCellBytes = Tiling::kFloatCellBytes;
 
 // BatchNorm's and the activation's backward for a thread's two channels.
 class GradientFormer {
@@ -73,6 +73,15 @@ class GradientFormer {
   Affine affine_[2];
   float2 correction_[2];
 };
+
+// Where this thread's run starts in the first row of the ring of grad_y. A row is [16 channels]
+// [column], so that a window's columns are a constant apart however wide the slice is.
+__device__ __forceinline__ uint32_t gradient_address(const Tiling& tiling, const Place& place) {
+  const int cell = Tiling::kMarginCells +
+                   place.pair / Tiling::kCellPairs * tiling.gradient_pitch() + place.run * kRun;
+  return shared_address(shared_memory()) + tiling.stages * tiling.stage_bytes +
+         cell * kFloatCellBytes + place.pair % Tiling::kCellPairs * sizeof(float2);
+}
 
 // Adds one row of the filter's share to both gradients. `mask` marks the window's columns that
 // exist. The others hold anything, and are left out rather than zeroed, as the input may be
@@ -151,20 +160,18 @@ __global__ void __launch_bounds__(kMaxThreads<kSize, kStride>, 1)
       Columns{out_origin, out_origin + tiling.strip_width / kStride + kFilter.overhang()}.clipped(
           shape.out_width);
 
-  const RowCopier<kStride> in_copier(place, channels, shape.in_width, in_origin, in_columns,
-                                     tiling.input_pitch);
-  const RowCopier<1> out_copier(place, channels, shape.out_width, out_columns.first, out_columns,
-                                tiling.output_pitch);
+  const StagedRows<T, kStride> in_rows(tiling, place, channels, shape.in_width, in_origin,
+                                       in_columns);
+  const StagedRows<T, 1> out_rows(tiling, place, channels, shape.out_width, out_columns.first,
+                                  out_columns);
   const RunWriter<kInRun> writer(place, gradients.input, channels, shape.in_width,
                                  in_origin + place.run * kInRun, in_columns);
 
   const auto input_row = [&](const Step& step, int r) {
-    return step.stage + r * tiling.row_bytes(tiling.input_pitch);
+    return step.stage + r * tiling.in_row_bytes;
   };
   const auto y_row = [&](const Step& step) { return input_row(step, kStride); };
-  const auto grad_output_row = [&](const Step& step) {
-    return y_row(step) + tiling.row_bytes(tiling.output_pitch);
-  };
+  const auto grad_output_row = [&](const Step& step) { return y_row(step) + tiling.out_row_bytes; };
   const auto in_row = [&](const Step& step, int r) {
     return step.index * kStride + r - shape.padding_height;
   };
@@ -175,37 +182,31 @@ __global__ void __launch_bounds__(kMaxThreads<kSize, kStride>, 1)
   const auto fetch = [&](const Step& step) {
     if (step.index < shape.out_height) {
       const int row = step.sample * shape.out_height + step.index;
-      out_copier.copy(backward.y, row, y_row(step));
-      out_copier.copy(backward.grad_output, row, grad_output_row(step));
+      out_rows.copy(backward.y, row, y_row(step));
+      out_rows.copy(backward.grad_output, row, grad_output_row(step));
     }
 #pragma unroll
     for (int r = 0; r < kStride; ++r) {
       if (!gradients.weight || !owns(step, r)) continue;
-      in_copier.copy(conv.input, step.sample * shape.in_height + in_row(step, r),
-                     input_row(step, r));
+      in_rows.copy(conv.input, step.sample * shape.in_height + in_row(step, r), input_row(step, r));
     }
   };
 
   Walk walk(tiling, kHalo);
-  in_copier.clear_padding(tiling, tiling.runs * kInRun);
+  in_rows.clear_padding(tiling.runs * kInRun);
   wait_for_previous_kernel();
   walk.start(fetch);
   float2 weights[kSize][kSize], grad_weights[kSize][kSize] = {};
   load_weights<T>(conv, place, gradients.input, weights);
   const GradientFormer former(backward, min(place.channel(), channels - 2));
 
-  const uint32_t in_run = place.address(tiling.input_pitch, place.run * kInRun);
-  const uint32_t out_run = place.address(tiling.output_pitch, place.run * kRun);
-  const uint32_t formed = place.address(tiling.gradient_pitch,
-                                        Tiling::kMarginCells + place.run * kRun, kFloatCellBytes) +
-                          tiling.stages * tiling.stage_bytes;
+  const uint32_t formed = pinned(gradient_address(tiling, place));
   const uint32_t window = pinned(formed + (out_origin - out_columns.first) * kFloatCellBytes);
   const uint32_t mask =
       pinned(out_columns.mask(out_origin + place.run * kRun, kRun + kFilter.overhang()));
-  const int slot_bytes = tiling.planes * tiling.gradient_pitch * kFloatCellBytes;
   int slots[kHalo + 1];  // slots[j] has the row of grad_y that was formed j steps ago.
 #pragma unroll
-  for (int j = 0; j <= kHalo; ++j) slots[j] = j * slot_bytes;
+  for (int j = 0; j <= kHalo; ++j) slots[j] = j * tiling.gradient_row_bytes();
 
   walk.finish(fetch, [&](const Step& step) {
     const int oldest = slots[kHalo];
@@ -214,8 +215,8 @@ __global__ void __launch_bounds__(kMaxThreads<kSize, kStride>, 1)
     slots[0] = oldest;
     if (step.index < shape.out_height) {
       float2 y[kRun], gradient[kRun];
-      read_pairs<T>(out_run + y_row(step), y);
-      read_pairs<T>(out_run + grad_output_row(step), gradient);
+      out_rows.read(y_row(step), y);
+      out_rows.read(grad_output_row(step), gradient);
       former.form(step.sample, y, gradient);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
@@ -228,7 +229,7 @@ __global__ void __launch_bounds__(kMaxThreads<kSize, kStride>, 1)
     for (int r = 0; r < kStride; ++r) {
       if (!owns(step, r)) continue;
       float2 x[kInRun], grad_x[kInRun] = {};
-      read_pairs<T>(in_run + input_row(step, r), x);
+      in_rows.read(input_row(step, r), x);
 #pragma unroll
       for (int j = 0; r + j * kStride < kSize; ++j) {
         const int tap_row = r + j * kStride;

@@ -11,9 +11,9 @@ namespace {
 using Tiling = DepthwiseTiling;
 constexpr int kRun = Tiling::kRun;
 constexpr int kWarpThreads = 32;
-constexpr int kWarpCells = kWarpThreads / Tiling::kCellPairs;  // They also fill the banks once.
 constexpr int kMaxBlocksPerSm = 16;
 constexpr int kReservedSharedBytes = 1024;  // By the driver, for each block.
+constexpr int kSharedGranule = 128;
 constexpr int kMaxStrips = 65535;
 constexpr int64_t kIndexLimit = int64_t{1} << 30;
 constexpr int64_t kExtentLimit = int64_t{1} << 20;
@@ -49,23 +49,9 @@ DepthwiseShape narrow(const ConvShape& shape) {
           shape.weight};
 }
 
-// The pitch, of at least `cells`, at which the fewest of a warp's cells share their banks.
-int choose_pitch(const Tiling& tiling, int cells, int run_cells) {
-  const auto conflicts = [&](int pitch) {
-    int count = 0, taken = 0;
-    for (int i = 0; i < tiling.planes * tiling.runs; ++i) {
-      if (i % kWarpCells == 0) taken = 0;
-      const int cell = i % tiling.planes * pitch + i / tiling.planes * run_cells;
-      count += taken >> cell % kWarpCells & 1;
-      taken |= 1 << cell % kWarpCells;
-    }
-    return count;
-  };
-  int best = cells;
-  for (int pitch = cells + 1; pitch < cells + kWarpCells; ++pitch) {
-    if (conflicts(pitch) < conflicts(best)) best = pitch;
-  }
-  return best;
+// In shared memory, with room to start the copied columns on a line.
+int row_bytes(const Tiling& tiling, int columns) {
+  return round_up(columns * tiling.pixel_bytes(), Tiling::kLineBytes) + Tiling::kLineBytes;
 }
 
 // Cuts `width` into the fewest even strips of at most `limit` columns.
@@ -83,9 +69,8 @@ void lay_out_forward(const Task& task, Tiling& tiling) {
   cut_strips(shape.out_width, limit, 1, tiling);
   tiling.sample_steps = filter.lead(shape.padding_height) + shape.out_height;
 
-  tiling.input_pitch = choose_pitch(tiling, filter.span(kRun * tiling.runs), kRun * filter.stride);
-  tiling.stages = filter.stride == 1 ? 3 : 2;
-  tiling.stage_bytes = filter.stride * tiling.row_bytes(tiling.input_pitch);
+  tiling.in_row_bytes = row_bytes(tiling, filter.span(kRun * tiling.runs));
+  tiling.stage_bytes = filter.stride * tiling.in_row_bytes;
   tiling.shared_bytes = tiling.stages * tiling.stage_bytes;
 }
 
@@ -99,31 +84,44 @@ void lay_out_backward(const Task& task, Tiling& tiling) {
              filter.stride, tiling);
   tiling.sample_steps = ceil_div(shape.in_height + shape.padding_height, filter.stride);
 
-  tiling.input_pitch = choose_pitch(tiling, columns * filter.stride, kRun * filter.stride);
-  tiling.output_pitch = choose_pitch(tiling, columns, kRun);
-  tiling.gradient_pitch = columns | 1;  // Its cells are twice as large: two fill the banks.
-  tiling.stages = filter.stride == 1 ? 3 : 2;
-  tiling.stage_bytes = filter.stride * tiling.row_bytes(tiling.input_pitch) +
-                       2 * tiling.row_bytes(tiling.output_pitch);
-  const int gradient_bytes = 2 * ((filter.halo() + 1) * tiling.row_bytes(tiling.gradient_pitch) +
-                                  2 * Tiling::kMarginCells * Tiling::kCellBytes);
-  tiling.shared_bytes = tiling.stages * tiling.stage_bytes + gradient_bytes;
+  tiling.in_row_bytes = row_bytes(tiling, columns * filter.stride);
+  tiling.out_row_bytes = row_bytes(tiling, columns);
+  tiling.stage_bytes = filter.stride * tiling.in_row_bytes + 2 * tiling.out_row_bytes;
+  // The partial weight gradients, which take the place of all this at the end, are smaller.
+  tiling.shared_bytes = tiling.stages * tiling.stage_bytes +
+                        (filter.halo() + 1) * tiling.gradient_row_bytes() +
+                        2 * Tiling::kMarginCells * Tiling::kFloatCellBytes;
+}
+
+// Whether every slice of every pixel starts and ends on a multiple of so many channels.
+bool slices_align(const Task& task, const Tiling& tiling, int channels) {
+  return task.shape.out_channels % channels == 0 &&
+         tiling.cells * Tiling::kCellChannels % channels == 0;
+}
+
+int choose_stages(const Task& task, const Tiling& tiling) {
+  if (task.filter.stride == 2) return 2;  // Its steps are large enough to keep memory busy.
+  // Where slices share device memory's 64-byte accesses, reading further ahead slows down a
+  // backward that is bound by memory.
+  const bool shares_accesses = tiling.slices > 1 && !slices_align(task, tiling, 32);
+  return task.backward && task.filter.size == 3 && shares_accesses ? 2 : 3;
 }
 
 int warps(const Tiling& tiling) { return ceil_div(tiling.threads(), kWarpThreads); }
 
 // Empty if a block of that shape does not fit.
-std::optional<Tiling> lay_out(const Task& task, int planes, int runs) {
+std::optional<Tiling> lay_out(const Task& task, int cells, int runs) {
   Tiling tiling{};
-  tiling.planes = planes;
+  tiling.cells = cells;
   tiling.runs = runs;
-  tiling.slices = ceil_div(task.shape.out_channels, planes * Tiling::kCellChannels);
+  tiling.slices = ceil_div(task.shape.out_channels, cells * Tiling::kCellChannels);
+  tiling.stages = choose_stages(task, tiling);
   task.backward ? lay_out_backward(task, tiling) : lay_out_forward(task, tiling);
 
   const int sm_bytes = task.device.shared_bytes + kReservedSharedBytes;
   const int resident =
       std::min({task.max_threads() / kWarpThreads / warps(tiling), kMaxBlocksPerSm,
-                sm_bytes / (round_up(tiling.shared_bytes, 128) + kReservedSharedBytes)});
+                sm_bytes / (round_up(tiling.shared_bytes, kSharedGranule) + kReservedSharedBytes)});
   if (resident == 0 || tiling.strips > kMaxStrips) return std::nullopt;
 
   const int steps = task.shape.batch * tiling.sample_steps;
@@ -134,27 +132,60 @@ std::optional<Tiling> lay_out(const Task& task, int planes, int runs) {
   tiling.worker_steps = steps / tiling.workers;
   tiling.longer_workers = steps % tiling.workers;
   // Claims so much that no further block fits, for the reason given at Sweep::least_shared_bytes.
-  tiling.shared_bytes = std::max(tiling.shared_bytes, sm_bytes / (resident + 1));
+  tiling.shared_bytes = std::max(tiling.shared_bytes,
+                                 sm_bytes / (resident + 1) - kReservedSharedBytes + kSharedGranule);
   return tiling;
 }
 
+// The two estimates' constants are fitted to an H100.
+
+// Cycles that the busiest warp scheduler takes over its instructions.
+double issue_cycles(const Task& task, const Tiling& tiling) {
+  constexpr int kSchedulers = 4;
+  constexpr double kStalledWarps = 0.8;  // Latency costs as much as so many more warps would,
+  constexpr double kBarrierCost = 0.03;  // and barriers this share whenever a block doubles.
+  const DepthwiseFilter& filter = task.filter;
+  const int products = 2 * kRun * filter.taps(), in_pixels = filter.stride * filter.stride;
+  const int row_instructions =
+      task.backward ? 2 * products + 300 + 90 * in_pixels : products + 120 + 45 * in_pixels;
+  const double rows =
+      (tiling.worker_steps + filter.halo()) * (1.0 * task.shape.out_height) / tiling.sample_steps;
+  const int64_t blocks =
+      ceil_div<int64_t>(int64_t{tiling.slices} * tiling.partials(), task.device.multiprocessors);
+  return rows * row_instructions *
+         (ceil_div<int64_t>(blocks * warps(tiling), kSchedulers) + kStalledWarps) *
+         (1 + kBarrierCost * std::log2(warps(tiling)));
+}
+
+// Cycles that device memory takes. It likes long pieces: whole rows, or at least whole lines.
+double memory_cycles(const Task& task, const Tiling& tiling) {
+  constexpr int kLineChannels = 64;
+  const DepthwiseShape& shape = task.shape;
+  const double pixels =
+      1.0 * shape.in_height * shape.in_width + 1.0 * shape.out_height * shape.out_width;
+  const double bytes = pixels * shape.batch * shape.out_channels * 2 * (task.backward ? 2 : 1);
+  double cost = 1 + 0.03 / warps(tiling);
+  if (tiling.slices > 1)
+    cost += (slices_align(task, tiling, kLineChannels) ? 0.08 : 0.45) / tiling.cells;
+  if (tiling.strips > 1) cost += 0.1 * task.filter.halo() * tiling.strips / shape.out_width;
+  return cost * bytes / (kBytesPerSmCycle * task.device.multiprocessors);
+}
+
+// The two overlap, but not fully where they are close.
 double estimate_cycles(const Task& task, const Tiling& tiling) {
-  const double blocks =
-      std::ceil(1.0 * tiling.slices * tiling.partials() / task.device.multiprocessors);
-  const double w = blocks * warps(tiling);
-  return (tiling.worker_steps + task.filter.halo()) * (w + 4) * (1 + 0.3 / tiling.planes) *
-         (1 + 0.005 * warps(tiling));
+  const double issue = issue_cycles(task, tiling), memory = memory_cycles(task, tiling);
+  return std::sqrt(std::hypot(issue * issue, memory * memory));
 }
 
 Tiling choose_tiling(const Task& task) {
-  const int all_planes = ceil_div(task.shape.out_channels, Tiling::kCellChannels);
+  const int all_cells = ceil_div(task.shape.out_channels, Tiling::kCellChannels);
   const int all_runs = std::max(task.shape.in_width, task.shape.out_width) / kRun + 2;
-  const int most_cells = task.max_threads() / Tiling::kCellPairs;
+  const int most = task.max_threads() / Tiling::kCellPairs;
   Tiling best{};
   double least = std::numeric_limits<double>::infinity();
-  for (int planes = 1; planes <= std::min(all_planes, most_cells); ++planes) {
-    for (int runs = 1; runs <= std::min(all_runs, most_cells / planes); ++runs) {
-      const auto tiling = lay_out(task, planes, runs);
+  for (int cells = 1; cells <= std::min(all_cells, most); ++cells) {
+    for (int runs = 1; runs <= std::min(all_runs, most / cells); ++runs) {
+      const auto tiling = lay_out(task, cells, runs);
       if (!tiling) continue;
       const double cycles = estimate_cycles(task, *tiling);
       if (cycles < least) least = cycles, best = *tiling;
@@ -189,7 +220,7 @@ const char* depthwise_obstacle(const Problem& problem) {
   }
   if (std::max({shape.out_channels, shape.in_height, shape.in_width}) > kExtentLimit ||
       shape.batch > kIndexLimit / (shape.in_height + size) ||
-      (shape.in_width + size) * shape.out_channels >= kIndexLimit) {
+      (shape.in_width + size) * shape.out_channels > kIndexLimit / 2) {
     return "the tensor has too many rows, or too long ones, for the depthwise kernels";
   }
   return nullptr;

@@ -23,10 +23,8 @@ class ForwardLoop {
         tiling_(conv.forward),
         place_(tiling_),
         lead_(filter().lead(shape_.padding_height)),
-        copier_(place_, shape_.in_channels, shape_.in_width, origin(),
-                Columns{origin(), origin() + filter().span(tiling_.strip_width)}.clipped(
-                    shape_.in_width),
-                tiling_.input_pitch),
+        input_(tiling_, place_, shape_.in_channels, shape_.in_width, origin(),
+               Columns{origin(), origin() + strip_span()}.clipped(shape_.in_width)),
         writer_(place_, conv.output, shape_.out_channels, shape_.out_width,
                 strip().first + place_.run * kRun, strip()),
         walk_(tiling_, kHalo) {}
@@ -38,7 +36,7 @@ class ForwardLoop {
 
   // Waits for the previous kernel, and starts the first copies.
   __device__ __forceinline__ void start() {
-    copier_.clear_padding(tiling_, filter().span(tiling_.strip_width));
+    input_.clear_padding(strip_span());
     wait_for_previous_kernel();
     walk_.start([&](const Step& step) { fetch(step); });
     load_weights<T>(conv_, place_, true, weights_);
@@ -47,7 +45,6 @@ class ForwardLoop {
   // `epilogue(sample, y, words)` turns a run of y into the words to write.
   template <class Epilogue>
   __device__ __forceinline__ void run(Epilogue epilogue) {
-    const uint32_t window = place_.address(tiling_.input_pitch, place_.run * kRun * kStride);
     float2 sums[kHalo + 1][kRun] = {};  // sums[j] is j rows below the one that the step completes.
 
     const auto consume = [&](const Step& step) {
@@ -64,7 +61,7 @@ class ForwardLoop {
       for (int r = 0; r < kStride; ++r) {
         if (within(in_row(step) + r, shape_.in_height)) {
           float2 x[kWindow];
-          read_pairs<T>(window + stage_row(step, r), x);
+          input_.read(stage_row(step, r), x);
 #pragma unroll
           for (int j = 0; j <= kHalo; ++j) {
             if (kSkipsRows && !within(out_row + j, shape_.out_height)) continue;
@@ -102,13 +99,15 @@ class ForwardLoop {
   // The input column under the strip's first tap.
   __device__ int origin() const { return strip().first * kStride - shape_.padding_width; }
 
+  __device__ int strip_span() const { return filter().span(tiling_.strip_width); }
+
   // The first of a step's input rows, which are the last that its output row needs.
   __device__ int in_row(const Step& step) const {
     return (step.index - lead_ - 1) * kStride + kSize - shape_.padding_height;
   }
 
   __device__ int stage_row(const Step& step, int r) const {
-    return step.stage + r * tiling_.row_bytes(tiling_.input_pitch);
+    return step.stage + r * tiling_.in_row_bytes;
   }
 
   __device__ __forceinline__ void fetch(const Step& step) const {
@@ -116,7 +115,7 @@ class ForwardLoop {
     for (int r = 0; r < kStride; ++r) {
       const int row = in_row(step) + r;
       if (within(row, shape_.in_height)) {
-        copier_.copy(conv_.input, step.sample * shape_.in_height + row, stage_row(step, r));
+        input_.copy(conv_.input, step.sample * shape_.in_height + row, stage_row(step, r));
       }
     }
   }
@@ -142,7 +141,7 @@ class ForwardLoop {
   const Tiling& tiling_;
   const Place place_;
   const int lead_;
-  const RowCopier<kStride> copier_;
+  const StagedRows<T, kStride> input_;
   const RunWriter<kRun> writer_;
   Walk walk_;
   float2 weights_[kSize][kSize];

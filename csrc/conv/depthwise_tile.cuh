@@ -9,8 +9,9 @@
 // that weights, coefficients and sums stay in registers, and a warp writes a pixel's channels side
 // by side.
 //
-// In shared memory a row is [plane][column], in cells of 16 channels. So a thread's columns are a
-// constant apart however wide the slice is, and its loads need no arithmetic on addresses.
+// Rows wait in a ring of stages in shared memory, as [column][channel of the slice]. Any other
+// order would be slower to fill: cp.async asks the L2 cache for a whole line at once only if it
+// lands in one piece.
 #pragma once
 
 #include "common/elements.cuh"
@@ -23,7 +24,6 @@ namespace fcb::depthwise {
 
 using Tiling = DepthwiseTiling;
 constexpr int kRun = Tiling::kRun;
-constexpr int kCellBytes = Tiling::kCellBytes;
 constexpr int kElementBytes = 2;
 constexpr int kPairBytes = 2 * kElementBytes;
 
@@ -38,7 +38,7 @@ struct Place {
   int pair, run;
 
   __device__ explicit Place(const Tiling& tiling)
-      : pairs(tiling.planes * Tiling::kCellPairs),
+      : pairs(tiling.cells * Tiling::kCellPairs),
         runs(tiling.runs),
         pair(threadIdx.x % pairs),
         run(threadIdx.x / pairs) {}
@@ -46,13 +46,6 @@ struct Place {
   // The last slice may reach past the tensor's channels.
   __device__ int slice_channel() const { return 2 * blockIdx.x * pairs; }
   __device__ int channel() const { return slice_channel() + 2 * pair; }
-
-  // The address of the thread's channels of a column, in a row at the start of shared memory.
-  __device__ uint32_t address(int pitch, int column, int cell_bytes = kCellBytes) const {
-    const int cell = pair / Tiling::kCellPairs * pitch + column;
-    return pinned(shared_address(shared_memory()) + cell * cell_bytes +
-                  pair % Tiling::kCellPairs * (cell_bytes / Tiling::kCellPairs));
-  }
 };
 
 // This block's row of a table of partial results.
@@ -99,39 +92,34 @@ __device__ __forceinline__ void load_weights(const DepthwiseConv& conv, const Pl
   }
 }
 
-// Reads this thread's channels of consecutive cells.
-template <class T, int kCount>
-__device__ __forceinline__ void read_pairs(uint32_t address, float2 (&pairs)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    pairs[i] = pinned(unpack_pair<T>(load_shared_word(address + i * kCellBytes)));
-  }
-}
-
-// Copies the block's part of a tensor's rows to shared memory. For this the threads line up along
-// the channels in 16-byte vectors, and so cover 4 columns a run in each pass.
-template <int kStride>
-class RowCopier {
+// The block's part of a tensor's rows in shared memory. To copy it, the threads line up along the
+// channels in 16-byte vectors, and so cover 4 columns a run in each pass.
+template <class T, int kStride>
+class StagedRows {
   static constexpr int kVectorPairs = kVectorBytes / kPairBytes;
   static constexpr int kPasses = kStride * Tiling::kCopiedRun / kVectorPairs;
 
  public:
-  // Cell 0 of each plane stands for column `origin`. Only `columns` are copied.
-  __device__ RowCopier(const Place& place, int channels, int width, int origin, Columns columns,
-                       int pitch)
-      : pass_columns_(kVectorPairs * place.runs),
-        pixel_bytes_(channels * kElementBytes),
-        row_bytes_(width * pixel_bytes_),
-        cells_{columns.first - origin, columns.last - origin} {
-    const int vectors = place.pairs / kVectorPairs, vector = threadIdx.x % vectors;
-    const int channel = place.slice_channel() + 2 * kVectorPairs * vector;
+  // Run 0 starts on column `origin`. Only `columns` are copied.
+  __device__ StagedRows(const Tiling& tiling, const Place& place, int channels, int width,
+                        int origin, Columns columns)
+      : tiling_(tiling),
+        row_bytes_(width * channels * kElementBytes),
+        pass_bytes_(pass_columns() * channels * kElementBytes),
+        copied_{columns.first - origin, columns.last - origin} {
+    // The first column to be copied starts a line.
+    const int lead_bytes = copied_.first * tiling.pixel_bytes();
+    start_ = shared_address(shared_memory()) + (-lead_bytes & (Tiling::kLineBytes - 1));
+    target_ = pinned(start_ + lead_bytes + threadIdx.x * kVectorBytes);
+    run_ = pinned(start_ + place.run * kRun * kStride * tiling.pixel_bytes() +
+                  place.pair * kPairBytes);
+
+    const int vectors = place.pairs / kVectorPairs;
+    const int channel = place.slice_channel() + threadIdx.x % vectors * kLanes<T>;
     lane_column_ = threadIdx.x / vectors;
     const int column = columns.first + lane_column_;
-    plane_ = shared_address(shared_memory()) + vector / 2 * pitch * kCellBytes +
-             vector % 2 * kVectorBytes;
-    target_ = pinned(plane_ + (column - origin) * kCellBytes);
-    source_ = pinned(column * pixel_bytes_ + channel * kElementBytes);
-    mask_ = pinned(channel < channels ? columns.mask(column, kPasses, pass_columns_) : 0);
+    source_ = pinned((column * channels + channel) * kElementBytes);
+    mask_ = pinned(channel < channels ? columns.mask(column, kPasses, pass_columns()) : 0);
   }
 
   // `row` counts through all samples. It goes `offset` bytes into shared memory.
@@ -139,34 +127,47 @@ class RowCopier {
     const char* source = advanced(static_cast<const char*>(tensor), row, row_bytes_) + source_;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int columns = pass * pass_columns_;
-      copy_vector_async_if(mask_, pass, target_ + offset + columns * kCellBytes,
-                           pass == 0 ? source : advanced(source, columns, pixel_bytes_));
+      copy_vector_async_if(mask_, pass, target_ + offset + pass * blockDim.x * kVectorBytes,
+                           source);
+      source += pass_bytes_;
     }
   }
 
-  // Zeros the first `count` cells of every stage's input rows, but for those that get copied.
-  __device__ void clear_padding(const Tiling& tiling, int count) const {
+  // Reads this thread's channels of kCount columns, from the start of its run.
+  template <int kCount>
+  __device__ __forceinline__ void read(int offset, float2 (&pairs)[kCount]) const {
+    const uint32_t first = pinned(run_ + offset);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      pairs[i] = pinned(unpack_pair<T>(load_shared_word(first + i * tiling_.pixel_bytes())));
+    }
+  }
+
+  // Zeros the first `count` columns of every stage's input rows, but for those that get copied.
+  __device__ void clear_padding(int count) const {
+    uint32_t address = start_ + threadIdx.x * kVectorBytes;
 #pragma unroll 1
-    for (int cell = lane_column_; cell < count; cell += pass_columns_) {
-      if (cells_.has(cell)) continue;
+    for (int column = lane_column_; column < count; column += pass_columns()) {
 #pragma unroll 1
-      for (int stage = 0; stage < tiling.stages; ++stage) {
+      for (int stage = 0; stage < tiling_.stages && !copied_.has(column); ++stage) {
 #pragma unroll
         for (int r = 0; r < kStride; ++r) {
-          const int row = stage * tiling.stage_bytes + r * tiling.row_bytes(tiling.input_pitch);
-          clear_shared_vector(plane_ + row + cell * kCellBytes);
+          clear_shared_vector(address + stage * tiling_.stage_bytes + r * tiling_.in_row_bytes);
         }
       }
+      address += blockDim.x * kVectorBytes;
     }
   }
 
  private:
-  const int pass_columns_;
-  const uint32_t pixel_bytes_, row_bytes_;
-  const Columns cells_;
-  int lane_column_;  // Among those of a pass.
-  uint32_t plane_, target_, source_;
+  __device__ int pass_columns() const { return kVectorPairs * tiling_.runs; }
+
+  const Tiling& tiling_;
+  const uint32_t row_bytes_, pass_bytes_;  // In the tensor.
+  const Columns copied_;                   // Counted from `origin`.
+  int lane_column_;                        // Among those of a pass.
+  uint32_t start_, target_, run_;          // In the row at offset 0.
+  uint32_t source_;
   uint32_t mask_;  // Of the passes.
 };
 
