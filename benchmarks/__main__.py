@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import host, models, networks, passes, thin
+from benchmarks import host, inference, models, networks, passes, routes, thin
 from benchmarks.timing import copy_bandwidth, side_stream
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description="Times us beside PyTorch.")
-    suite_names = ["thin", "networks", "passes", "host", "models"]
+    suite_names = ["thin", "networks", "inference", "routes", "passes", "host", "models"]
     parser.add_argument("suite", choices=suite_names, nargs="+")
     parser.add_argument("--network", action="append", choices=list(networks.read_networks()))
     parser.add_argument(
@@ -35,6 +35,8 @@ def main() -> None:
     suites = {
         "thin": thin.run,
         "networks": lambda: networks.run(arguments.network, arguments.compile_every),
+        "inference": lambda: inference.run(arguments.network),
+        "routes": lambda: routes.run(arguments.network),
         "passes": passes.run,
         "host": host.run,
         "models": lambda: models.run(arguments),

@@ -35,6 +35,15 @@ class Layer:
             text += f" {mark}{value}" * (value > 1)
         return text + (f" {self.activation}" if self.activation else "") + " +r" * self.residual
 
+    def kinds(self) -> list[str]:
+        """The headings under which the layer is summed."""
+        if self.size[1] <= 3:
+            return ["stem"]
+        if self.groups > 1:
+            return ["depthwise" if self.groups == self.size[1] else "grouped"]
+        widens = self.kernel == 1 and self.out_channels > self.size[1]
+        return [f"{self.kernel}x{self.kernel}", *["widening 1x1"] * widens]
+
 
 class Instance:
     """A layer with random data, in one dtype and memory format. BatchNorm stays in float32."""
@@ -103,7 +112,8 @@ class Instance:
     def floor(self) -> float:
         """The larger of bytes over the copy bandwidth and operations over the matrix rate."""
         input, weight, output = self.inputs[0], self.module.conv.weight, self.grad_output
-        moved = input.nbytes + weight.nbytes + output.nbytes * (1 + self.layer.residual)
+        seen = input.nbytes * min(1, self.layer.kernel / self.layer.stride) ** 2
+        moved = seen + weight.nbytes + output.nbytes * (1 + self.layer.residual)
         products = 1
         if self.backward:  # It moves each tensor's gradient, and reads input and weight again.
             moved = 2 * moved + weight.nbytes + input.nbytes * input.requires_grad

@@ -14,10 +14,10 @@ from benchmarks.timing import gpu_time
 SETTINGS = {"bfloat16 channels_last": (torch.bfloat16, NHWC), "float32 NCHW": (torch.float32, NCHW)}
 
 
-def read_networks() -> dict[str, Counter[Layer]]:
+def read_networks(names: list[str] | None = None) -> dict[str, Counter[Layer]]:
     """How often each network has each layer. The batch is 256, or 32 above 224 pixels."""
     with open(Path(__file__).with_name("layers.csv"), newline="") as file:
-        rows = list(csv.DictReader(file))
+        rows = [row for row in csv.DictReader(file) if not names or row["model"] in names]
     networks: dict[str, Counter[Layer]] = defaultdict(Counter)
     for row in rows:
         image = max(int(other["size"]) for other in rows if other["model"] == row["model"])
@@ -27,8 +27,8 @@ def read_networks() -> dict[str, Counter[Layer]]:
             int(row["size"]),
             int(row["size"]),
         )
-        names = ("out_channels", "kernel", "stride", "padding", "dilation", "groups")
-        channels, kernel, stride, padding, dilation, groups = (int(row[name]) for name in names)
+        keys = ("out_channels", "kernel", "stride", "padding", "dilation", "groups")
+        channels, kernel, stride, padding, dilation, groups = (int(row[key]) for key in keys)
         layer = Layer(size, channels, kernel, stride, padding, dilation, groups,
                       row["activation"] or None, row["residual"] == "1")  # fmt: skip
         networks[row["model"]][layer] += int(row["count"])
@@ -50,18 +50,33 @@ def measure(layer: Layer, setting: str, compiled: bool) -> Row:
     }
 
 
-def summarize(networks: dict[str, Counter[Layer]], rows: list[Row]) -> Iterator[Row]:
-    """Sums weighted by count. Against torch.compile, only the layers that it was timed on count."""
+Weighted = list[tuple[int, Row]]
+
+
+def groups_of(
+    networks: dict[str, Counter[Layer]], rows: list[Row]
+) -> Iterator[tuple[str, Weighted]]:
+    """Each network's rows with their counts: all of them, and then those of each kind."""
     by_name = {row["layer"]: row for row in rows}
     for name, counts in networks.items():
-        own = [(count, by_name[str(layer)]) for layer, count in counts.items()]
+        groups: dict[str, Weighted] = defaultdict(list)
+        for layer, count in counts.items():
+            for label in (name, *(f"{name}, {kind}" for kind in layer.kinds())):
+                groups[label].append((count, by_name[str(layer)]))
+        yield from groups.items()
+
+
+def total(key: str, weighted: Weighted) -> float:
+    """In milliseconds."""
+    return float(sum(count * row[key] for count, row in weighted)) / 1000
+
+
+def summarize(networks: dict[str, Counter[Layer]], rows: list[Row]) -> Iterator[Row]:
+    """Against torch.compile, only the layers that it was timed on count."""
+    for name, own in groups_of(networks, rows):
         sampled = [(count, row) for count, row in own if row["compile"]]
-
-        def total(key: str, weighted: list[tuple[int, Row]]) -> float:
-            return float(sum(count * row[key] for count, row in weighted)) / 1000
-
         yield {
-            "network": name,
+            "layers": name,
             "ours": total("ours", own),
             "eager": total("eager", own),
             "over eager": total("eager", own) / total("ours", own),
@@ -81,7 +96,7 @@ def distinct_layers(networks: dict[str, Counter[Layer]], compile_every: int) -> 
 
 
 def run(names: list[str] | None, compile_every: int) -> dict[str, list[Row]]:
-    networks = {name: c for name, c in read_networks().items() if not names or name in names}
+    networks = read_networks(names)
     results = {}
     for setting, (dtype, _) in SETTINGS.items():
         layers = distinct_layers(networks, compile_every if dtype == torch.bfloat16 else 0)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from tests.models import package
 from tests.routes import ALL_ROUTES, KERNEL_ROUTES, THIN_ROUTES, parameters
 
 settings.register_profile(
@@ -31,6 +32,14 @@ def pytest_runtest_setup(item):
 def seeded_and_without_tf32():
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(scope="session")
+def resnet50():
+    try:
+        return package("timm").create_model("resnet50.a1_in1k", pretrained=True).eval()
+    except OSError as error:
+        pytest.skip(f"the weights cannot be downloaded: {error}")
 
 
 def _route_fixture(routes):

@@ -36,14 +36,6 @@ def test_fused_and_plain_training_reach_the_same_accuracy():
     assert abs(statistics.mean(fused) - statistics.mean(plain)) <= spread
 
 
-@pytest.fixture(scope="module")
-def resnet50():
-    try:
-        return package("timm").create_model("resnet50.a1_in1k", pretrained=True).eval()
-    except OSError as error:
-        pytest.skip(f"the weights cannot be downloaded: {error}")
-
-
 @devices
 @pytest.mark.parametrize("autocast", [False, True], ids=["float32", "bfloat16"])
 @torch.no_grad()
