@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "arguments.h"
 #include "device.h"
 #include "run.h"
 
@@ -17,13 +18,6 @@ using Two = std::array<int64_t, 2>;
 using Four = std::array<int64_t, 4>;
 
 Strides strides(const Four& four) { return {four[0], four[1], four[2], four[3]}; }
-
-Operands operands(Address input, const Four& input_strides, Address weight,
-                  const Four& weight_strides, Address grad_input, Address grad_weight,
-                  const Four& grad_weight_strides) {
-  return {input,      weight,      strides(input_strides),      strides(weight_strides),
-          grad_input, grad_weight, strides(grad_weight_strides)};
-}
 
 void set_output(Problem& problem, const Four& size) {
   ConvShape& shape = problem.shape;
@@ -96,6 +90,7 @@ void bind_problem(py::module_& module) {
       .def_readwrite("uneven_padding", &Problem::uneven_padding)
       .def_readwrite("channels_last", &Problem::channels_last)
       .def_readwrite("batch_statistics", &Problem::batch_statistics)
+      .def_readwrite("synchronized", &Problem::synchronized)
       .def_readwrite("needs_grad", &Problem::needs_grad)
       .def_readwrite("input_needs_grad", &Problem::input_needs_grad)
       .def_readwrite("has_sample_scale", &Problem::has_sample_scale)
@@ -133,10 +128,47 @@ py::dict describe(const Sweep& sweep) {
                   "busy_threads"_a = sweep.busy_threads);
 }
 
+// The tuple has ForwardCall's members, and unless the phase is kWhole, those of MomentsTable.
+void forward(const Plan& plan, int32_t phase, const py::tuple& tuple) {
+  Arguments next(tuple);
+  ForwardCall call{};
+  call.stream = next.integer();
+  next.addresses({&call.input, &call.weight, &call.bias, &call.bn_weight, &call.bn_bias,
+                  &call.running_mean, &call.running_var, &call.num_batches_tracked,
+                  &call.sample_scale, &call.residual, &call.y, &call.output, &call.trace,
+                  &call.statistics, &call.workspace});
+  call.eps = next.number(), call.scale = next.number(), call.slope = next.number();
+  call.momentum = next.optional_number();
+  MomentsTable table{};
+  if (Phase{phase} != Phase::kWhole) {
+    table.rows = pointer<Moments>(next.address());
+    table.rank = next.integer(), table.ranks = next.integer();
+  }
+  const py::gil_scoped_release without_gil;  // A launch blocks while the stream's queue is full.
+  run_forward(plan, call, Phase{phase}, table);
+}
+
+// The tuple has BackwardCall's members, and those of its operands if backward convolves.
+void backward(const Plan& plan, int32_t phase, const py::tuple& tuple) {
+  Arguments next(tuple);
+  BackwardCall call{};
+  call.stream = next.integer();
+  next.addresses({&call.grad_output, &call.y, &call.trace, &call.statistics, &call.bn_weight,
+                  &call.bn_bias, &call.sample_scale, &call.workspace, &call.grad_y, &call.grad_bias,
+                  &call.grad_bn_weight, &call.grad_bn_bias, &call.grad_residual});
+  call.scale = next.number(), call.slope = next.number();
+  Operands& of = call.operands;
+  if (!next.done()) {
+    next.addresses({&of.input, &of.weight, &of.grad_input, &of.grad_weight});
+    for (Strides* strides : {&of.input_strides, &of.weight_strides, &of.grad_weight_strides}) {
+      *strides = {next.integer(), next.integer(), next.integer(), next.integer()};
+    }
+  }
+  const py::gil_scoped_release without_gil;
+  run_backward(plan, call, Phase{phase});
+}
+
 void bind_plan(py::module_& module) {
-  // A launch blocks while the stream's queue is full.
-  const py::call_guard<py::gil_scoped_release> without_gil;
-  py::class_<Operands>(module, "Operands").def(py::init(&operands));
   py::class_<Plan>(module, "Plan")
       .def(py::init(&make_plan))
       .def_readonly("route", &Plan::route)
@@ -156,8 +188,8 @@ void bind_plan(py::module_& module) {
       .def_property_readonly("measuring",
                              [](const Plan& plan) { return describe(plan.measuring.tiling); })
       .def_property_readonly("dense", [](const Plan& plan) { return describe(plan.dense.tiling); })
-      .def("forward", run_forward, without_gil)
-      .def("backward", run_backward, without_gil);
+      .def("forward", forward)
+      .def("backward", backward);
 }
 
 }  // namespace

@@ -212,6 +212,12 @@ __global__ void __launch_bounds__(kMergeThreads)
   if (threadIdx.x == 0) finisher.finish(sums);
 }
 
+__global__ void average_corrections_kernel(float* corrections, int size, const float* total_count) {
+  wait_for_previous_kernel();
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index < size) corrections[index] /= *total_count;
+}
+
 template <class T, bool kGeneral>
 __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
     gradient_kernel(const __grid_constant__ BackwardPass params) {
@@ -263,6 +269,14 @@ void launch_sums(const Queue& queue, const Backward& backward) {
 void launch_merge_sums(const Queue& queue, const Backward& backward, int32_t partials) {
   launch<merge_sums_kernel>(queue, backward.sweep.channels.value, kMergeThreads, 0, backward,
                             partials);
+}
+
+void launch_average_corrections(const Queue& queue, const Backward& backward,
+                                const float* total_count) {
+  constexpr int kThreads = 128;
+  const int size = 2 * backward.sweep.channels.value;
+  launch<average_corrections_kernel>(queue, ceil_div(size, kThreads), kThreads, 0,
+                                     static_cast<float*>(backward.workspace), size, total_count);
 }
 
 void launch_gradient(const Queue& queue, const Backward& backward) {

@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
   recenter();
   sweeper.reduce(moments, MergeMoments{}, shared_as<ReductionSpace<T, Moments>>(),
                  [&](int64_t index, const Moments& total) {
-                   if (sweep.partials() > 1) {
+                   if (partials) {
                      partials[index] = total;
                    } else {
                      MomentsFinisher(norm, index).finish(total, update);
@@ -102,11 +102,25 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
 // One block a channel.
 __global__ void __launch_bounds__(kMergeThreads)
     merge_kernel(const Moments* partials, int count, const __grid_constant__ Normalization norm,
-                 const RunningUpdate update) {
+                 const RunningUpdate update, float* total_count) {
   wait_for_previous_kernel();
   const MomentsFinisher finisher(norm, blockIdx.x);
   const Moments total = merge_partials(partials, count, MergeMoments{});
-  if (threadIdx.x == 0) finisher.finish(total, update);
+  if (threadIdx.x != 0) return;
+  finisher.finish(total, update);
+  if (total_count && blockIdx.x == 0) *total_count = total.count;
+}
+
+// One block a channel.
+__global__ void __launch_bounds__(kMergeThreads)
+    fill_table_kernel(const Moments* partials, int count, const MomentsTable table) {
+  wait_for_previous_kernel();
+  const auto entry = [&](int64_t rank) { return table.rows + rank * gridDim.x + blockIdx.x; };
+  for (int rank = threadIdx.x; rank < table.ranks; rank += kMergeThreads) {
+    if (rank != table.rank) *entry(rank) = {};
+  }
+  const Moments total = merge_partials(partials, count, MergeMoments{});
+  if (threadIdx.x == 0) *entry(table.rank) = total;
 }
 
 // A cumulative average needs the new count in every block of the merge, so it is raised before.
@@ -121,7 +135,21 @@ __global__ void freeze_kernel(int channels, const Normalization norm) {
   if (channel < channels) norm.statistics[channel] = running_statistics(norm, channel);
 }
 
+// With no `partials`, the kernel finishes the statistics itself.
+void launch_moments_kernel(const Queue& queue, const Sweep& sweep, const void* y, Moments* partials,
+                           const Normalization& norm, const RunningUpdate& update) {
+  with_sweep_variant(sweep, false, [&](auto element, auto general) {
+    using T = decltype(element);
+    launch_sweep<moments_kernel<T, general()>>(queue, sweep, sizeof(ReductionSpace<T, Moments>),
+                                               sweep, y, partials, norm, update);
+  });
+}
+
 }  // namespace
+
+void launch_moments(const Queue& queue, const Sweep& sweep, const void* y, Moments* partials) {
+  launch_moments_kernel(queue, sweep, y, partials, {}, {});
+}
 
 void launch_statistics(const Queue& queue, const Sweep& sweep, const void* y, Moments* partials,
                        const Normalization& norm, const RunningUpdate& update) {
@@ -129,18 +157,20 @@ void launch_statistics(const Queue& queue, const Sweep& sweep, const void* y, Mo
   if (update.cumulative && !merges) {
     launch<count_batch_kernel>(queue, 1, 1, 0, update.num_batches_tracked);
   }
-  with_sweep_variant(sweep, false, [&](auto element, auto general) {
-    using T = decltype(element);
-    launch_sweep<moments_kernel<T, general()>>(queue, sweep, sizeof(ReductionSpace<T, Moments>),
-                                               sweep, y, partials, norm, update);
-  });
+  launch_moments_kernel(queue, sweep, y, merges ? partials : nullptr, norm, update);
   if (merges) launch_merge(queue, partials, sweep.partials(), sweep.channels.value, norm, update);
 }
 
 void launch_merge(const Queue& queue, const Moments* partials, int32_t count, int32_t channels,
-                  const Normalization& norm, const RunningUpdate& update) {
+                  const Normalization& norm, const RunningUpdate& update, float* total_count) {
   if (update.cumulative) launch<count_batch_kernel>(queue, 1, 1, 0, update.num_batches_tracked);
-  launch<merge_kernel>(queue, channels, kMergeThreads, 0, partials, count, norm, update);
+  launch<merge_kernel>(queue, channels, kMergeThreads, 0, partials, count, norm, update,
+                       total_count);
+}
+
+void launch_fill_table(const Queue& queue, const Moments* partials, int32_t count, int32_t channels,
+                       const MomentsTable& table) {
+  launch<fill_table_kernel>(queue, channels, kMergeThreads, 0, partials, count, table);
 }
 
 void launch_freeze(const Queue& queue, int32_t channels, const Normalization& norm) {

@@ -31,12 +31,28 @@ struct RunningUpdate {
 };
 
 // bn_stats.cu: fills norm.statistics from `partials` and updates the running statistics.
+// `total_count`, unless it is null, gets the number of a channel's values.
 void launch_merge(const Queue& queue, const Moments* partials, int32_t count, int32_t channels,
-                  const Normalization& norm, const RunningUpdate& update);
+                  const Normalization& norm, const RunningUpdate& update,
+                  float* total_count = nullptr);
 
 // bn_stats.cu: the same from y. `partials` is [sweep.partials()][channels], unless that is one.
 void launch_statistics(const Queue& queue, const Sweep& sweep, const void* y, Moments* partials,
                        const Normalization& norm, const RunningUpdate& update);
+
+// bn_stats.cu: only fills `partials`, even if there is one for each channel.
+void launch_moments(const Queue& queue, const Sweep& sweep, const void* y, Moments* partials);
+
+// The moments of every process. Each fills its own row and zeros the others, so that the sum of all
+// their tables is complete, and exact.
+struct MomentsTable {
+  Moments* rows;  // [ranks][channels]
+  int32_t rank, ranks;
+};
+
+// bn_stats.cu: merges `partials` into this process's table.
+void launch_fill_table(const Queue& queue, const Moments* partials, int32_t count, int32_t channels,
+                       const MomentsTable& table);
 
 // bn_stats.cu: fills norm.statistics from the running statistics.
 void launch_freeze(const Queue& queue, int32_t channels, const Normalization& norm);
@@ -78,6 +94,10 @@ void launch_sums(const Queue& queue, const Backward& backward);
 
 // bn_backward.cu: turns the sums into the corrections and the gradients of the small tensors.
 void launch_merge_sums(const Queue& queue, const Backward& backward, int32_t partials);
+
+// bn_backward.cu: divides the corrections by `*total_count`.
+void launch_average_corrections(const Queue& queue, const Backward& backward,
+                                const float* total_count);
 
 // bn_backward.cu: writes grad_y and grad_residual. Batch statistics need the corrections.
 void launch_gradient(const Queue& queue, const Backward& backward);

@@ -216,7 +216,9 @@ void choose_backward(Plan& plan) {
 
 int32_t count_partials(const Plan& plan) {
   if (!plan.problem.batch_statistics) return 0;
-  if (plan.route == Route::kLibrary) return plan.sweep.partials() > 1 ? plan.sweep.partials() : 0;
+  if (plan.route == Route::kLibrary) {
+    return plan.sweep.partials() > 1 || plan.problem.synchronized ? plan.sweep.partials() : 0;
+  }
   if (plan.route == Route::kGram) return plan.gram.algebra.column_tiles();
   if (plan.route == Route::kRecomputed) return plan.measuring.tiling.partials();
   return plan.family == Family::kThin    ? plan.writing.tiling.partials()
@@ -230,6 +232,7 @@ void lay_out_memory(Plan& plan) {
   const bool thin_backward = plan.fuses_gradients && plan.family == Family::kThin;
   Arena statistics, forward, backward;
   statistics.take(channels * sizeof(Statistics));
+  if (plan.problem.synchronized) plan.total_count_offset = statistics.take(sizeof(float));
   forward.take(channels * plan.partials * sizeof(Moments));
   const int sums = thin_backward ? plan.differentiating.tiling.partials() : plan.sweep.partials();
   if (gram) {

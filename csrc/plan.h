@@ -38,7 +38,8 @@ struct Plan {
   int32_t partials = 0;  // Moments per channel that forward merges.
   Trace trace = Trace::kNone;
   int64_t mask_bytes = 0;
-  int64_t statistics_bytes = 0;  // Each channel's Statistics, and what else backward is left.
+  int64_t statistics_bytes = 0;    // Each channel's Statistics, and what else backward is left.
+  int64_t total_count_offset = 0;  // There: a channel's values in all processes, as a float.
 
   // Both workspaces start with the partial results of each channel. These offsets follow.
   int64_t statistics_offset = 0;  // Forward's, where no backward follows.

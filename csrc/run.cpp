@@ -4,15 +4,11 @@
 
 #include "device.h"
 #include "kernels.h"
+#include "run_gram.h"
 #include "thin_backward.h"
 
 namespace fcb {
 namespace {
-
-template <class T = void>
-T* pointer(Address address) {
-  return reinterpret_cast<T*>(address);
-}
 
 Vector at(Vector vector, Address address) {
   vector.data = pointer(address);
@@ -36,21 +32,6 @@ DepthwiseConv at(DepthwiseConv conv, Address input, Address weight, Address outp
   conv.weight = pointer(weight);
   conv.output = pointer(output);
   return conv;
-}
-
-DenseConv at(DenseConv conv, Address input, Address weight, Address output) {
-  conv.terms[0].input = pointer(input);
-  conv.terms[0].weight = pointer(weight);
-  conv.output = pointer(output);
-  return conv;
-}
-
-GramAlgebra algebra_at(const Gram& gram, Address weight, Address statistics) {
-  GramAlgebra algebra = gram.algebra;
-  algebra.weight = pointer(weight);
-  algebra.input_mean = pointer<float>(statistics + gram.forward.input_mean);
-  algebra.weighted_covariance = pointer<float>(statistics + gram.forward.weighted_covariance);
-  return algebra;
 }
 
 Queue enter(const Plan& plan, Address stream) {
@@ -105,168 +86,144 @@ void fold(const Plan& plan, const Queue& queue, const Normalization& norm, Addre
   }
 }
 
-void gram_forward(const Gram& gram, const Queue& queue, Address input, Address weight,
-                  Address statistics, Address workspace) {
-  float* const partials = pointer<float>(workspace + gram.forward.partials);
-  launch_pixel_product(queue, gram.covariance, pointer(input), pointer(input), nullptr, nullptr,
-                       partials);
-  launch_gram_moments(queue, algebra_at(gram, weight, statistics), gram.covariance, partials,
-                      pointer<float>(workspace + gram.forward.covariance),
-                      pointer<Moments>(workspace));
-}
-
-void gram_input_gradient(const Gram& gram, const Queue& queue, const GramAlgebra& algebra,
-                         const void* g, const Operands& operands, Address workspace) {
-  const GramInputWeights weights{pointer(workspace + gram.backward.of_gradient),
-                                 pointer(workspace + gram.backward.of_input),
-                                 pointer<Statistics>(workspace + gram.backward.statistics)};
-  launch_gram_input_weights(queue, algebra,
-                            pointer<GramCoefficients>(workspace + gram.backward.coefficients),
-                            pointer<float>(workspace + gram.backward.curvature), weights);
-  DenseConv conv = gram.input_gradient;
-  conv.terms[0].input = g, conv.terms[0].weight = weights.of_gradient;
-  conv.terms[1].input = pointer(operands.input), conv.terms[1].weight = weights.of_input;
-  const Patches& input = conv.terms[1].patches;
-  conv.output = pointer(input.is_matrix ? operands.grad_input : workspace + gram.backward.gathered);
-  launch_dense_eval(queue, conv, Normalization{weights.statistics}, {}, nullptr);
-  if (!input.is_matrix) launch_spread(queue, input, conv.output, pointer(operands.grad_input));
-}
-
-void gram_backward(const Plan& plan, const Queue& queue, const Backward& backward,
-                   const Operands& operands, Address statistics, Address workspace) {
-  const Gram& gram = plan.gram;
-  // g is the residual's gradient too.
-  void* const room = backward.grad_residual ? backward.grad_residual : backward.grad_y;
-  const bool activated = plan.problem.activation != Activation::kNone;
-  const bool masks = plan.trace == Trace::kMask;
-  if (plan.trace == Trace::kPreActivation) {
-    Backward only_g = backward;
-    only_g.grad_y = nullptr, only_g.grad_residual = room;
-    launch_gradient(queue, only_g);
-  } else if (activated && !masks) {
-    DenseConv conv = at(plan.dense, operands.input, operands.weight, 0);
-    conv.output = room;
-    launch_dense_derivative(queue, conv, backward.norm, backward.grad_output);
+// What comes before the statistics: y where the route stores it, and its partial moments.
+void measure(const Plan& plan, const Queue& queue, const ForwardCall& call, Address statistics,
+             Moments* partials) {
+  if (plan.route == Route::kStored) {
+    store_y(plan, queue, call.input, call.weight, call.y, partials);
+  } else if (plan.route == Route::kRecomputed) {
+    launch_conv_store(queue, at(plan.measuring, call.input, call.weight, 0), partials);
+  } else if (plan.route == Route::kGram) {
+    gram_forward(plan.gram, queue, call.input, call.weight, statistics, call.workspace);
+  } else if (plan.route == Route::kLibrary && plan.problem.synchronized) {
+    launch_moments(queue, plan.sweep, pointer(call.input), partials);
   }
-  const void* const g = activated ? room : backward.grad_output;
+}
 
-  float* const partials = pointer<float>(workspace + gram.backward.partials);
-  const bool stores_g = masks && (backward.grad_residual || operands.grad_input);
-  launch_pixel_product(queue, gram.gradient, masks ? backward.grad_output : g,
-                       pointer(operands.input), masks ? backward.trace_data : nullptr,
-                       stores_g ? room : nullptr, partials);
-  const GramAlgebra algebra = algebra_at(gram, operands.weight, statistics);
-  launch_gram_gradients(queue, algebra, gram.gradient, partials, backward,
-                        pointer(operands.grad_weight),
-                        pointer<GramCoefficients>(workspace + gram.backward.coefficients));
-  if (operands.grad_input) gram_input_gradient(gram, queue, algebra, g, operands, workspace);
+float* total_count(const Plan& plan, Address statistics) {
+  return pointer<float>(statistics + plan.total_count_offset);
+}
+
+Backward describe_backward(const Plan& plan, const BackwardCall& call) {
+  const Problem& problem = plan.problem;
+  Backward backward{};
+  backward.sweep = plan.sweep;
+  backward.norm = normalization(problem, call.statistics, call.bn_weight, call.bn_bias,
+                                call.sample_scale, call.scale, call.slope);
+  backward.norm.bn_weight.stride = backward.norm.bn_bias.stride = 1;
+  backward.norm.sample_scale.stride = 1;
+  backward.batch_statistics = problem.batch_statistics;
+  // The count of all processes is on the device, and divides their corrections once they are
+  // summed.
+  backward.inverse_count = problem.synchronized ? 1 : 1.0 / problem.values_per_channel();
+  backward.centered = !keeps_y(plan.route) && !plan.fuses_gradients;
+  backward.y = pointer(call.y);
+  backward.grad_output = pointer(call.grad_output);
+  backward.trace = plan.trace;
+  backward.trace_data = pointer(call.trace);
+  backward.workspace = pointer(call.workspace);
+  backward.grad_y = pointer(call.grad_y);
+  backward.grad_residual = pointer(call.grad_residual);
+  backward.grad_bias = {pointer(call.grad_bias), 1, problem.bias.dtype};
+  backward.grad_bn_weight = {pointer(call.grad_bn_weight), 1, problem.bn_weight.dtype};
+  backward.grad_bn_bias = {pointer(call.grad_bn_bias), 1, problem.bn_bias.dtype};
+  return backward;
+}
+
+// Backward's first pass, which leaves the corrections and the gradients of the small tensors.
+void gather_sums(const Plan& plan, const Queue& queue, const Backward& backward,
+                 const BackwardCall& call) {
+  const Operands& of = call.operands;
+  if (backward.centered) {
+    launch_conv_centered(queue, at(plan.writing, of, call.y), backward.norm.statistics);
+  }
+  const bool wants_small = call.grad_bias || call.grad_bn_weight || call.grad_bn_bias;
+  const bool wants_large = call.grad_y || of.grad_input || of.grad_weight;
+  if (!wants_small && !(backward.batch_statistics && wants_large)) return;
+  if (plan.fuses_gradients && plan.family == Family::kThin) {
+    launch_thin_sums(queue, at(plan.differentiating, of, 0), backward);
+  } else {
+    launch_sums(queue, backward);
+  }
+}
+
+void write_gradients(const Plan& plan, const Queue& queue, const Backward& backward,
+                     const BackwardCall& call) {
+  if (!plan.fuses_gradients) {
+    if (call.grad_y || call.grad_residual) launch_gradient(queue, backward);
+    return;
+  }
+  const Operands& of = call.operands;
+  if (!of.grad_input && !of.grad_weight) return;
+  const ConvGradients gradients{pointer(of.grad_input), pointer(of.grad_weight),
+                                of.grad_weight_strides,
+                                pointer(call.workspace + plan.gradients_offset)};
+  if (plan.family == Family::kThin) {
+    launch_thin_weight_gradient(queue, at(plan.differentiating, of, 0), backward, gradients);
+  } else {
+    launch_depthwise_backward(queue, at(plan.depthwise, of.input, of.weight, 0), backward,
+                              gradients);
+  }
 }
 
 }  // namespace
 
-void run_forward(const Plan& plan, Address stream, Address input, Address weight, Address bias,
-                 Address bn_weight, Address bn_bias, Address running_mean, Address running_var,
-                 Address num_batches_tracked, Address sample_scale, Address residual, Address y,
-                 Address output, Address trace, Address statistics, Address workspace, float eps,
-                 float scale, float slope, std::optional<float> momentum) {
-  const Queue queue = enter(plan, stream);
+void run_forward(const Plan& plan, const ForwardCall& call, Phase phase,
+                 const MomentsTable& table) {
+  const Queue queue = enter(plan, call.stream);
   const Problem& problem = plan.problem;
   const int32_t channels = plan.sweep.channels.value;
-  Normalization norm =
-      normalization(problem, statistics, bn_weight, bn_bias, sample_scale, scale, slope);
-  norm.bias = at(problem.bias, bias);
-  norm.running_mean = at(problem.running_mean, running_mean);
-  norm.running_var = at(problem.running_var, running_var);
-  norm.eps = eps;
+  const Address statistics = problem.batch_statistics && !call.statistics
+                                 ? call.workspace + plan.statistics_offset
+                                 : call.statistics;
+  Normalization norm = normalization(problem, statistics, call.bn_weight, call.bn_bias,
+                                     call.sample_scale, call.scale, call.slope);
+  norm.bias = at(problem.bias, call.bias);
+  norm.running_mean = at(problem.running_mean, call.running_mean);
+  norm.running_var = at(problem.running_var, call.running_var);
+  norm.eps = call.eps;
+  const RunningUpdate update{call.momentum.value_or(0), !call.momentum && call.num_batches_tracked,
+                             pointer<int64_t>(call.num_batches_tracked)};
+  Moments* const partials = problem.batch_statistics ? pointer<Moments>(call.workspace) : nullptr;
+  const Address y = plan.route == Route::kLibrary ? call.input : call.y;
 
-  Moments* partials = problem.batch_statistics ? pointer<Moments>(workspace) : nullptr;
-  if (problem.batch_statistics && !statistics) statistics = workspace + plan.statistics_offset;
-  norm.statistics = pointer<Statistics>(statistics);
-  if (plan.route == Route::kLibrary) {
-    y = input;
-  } else if (plan.route == Route::kStored) {
-    store_y(plan, queue, input, weight, y, partials);
-  } else if (plan.route == Route::kRecomputed) {
-    launch_conv_store(queue, at(plan.measuring, input, weight, 0), partials);
-  } else if (plan.route == Route::kGram) {
-    gram_forward(plan.gram, queue, input, weight, statistics, workspace);
+  if (phase != Phase::kAfterExchange) measure(plan, queue, call, statistics, partials);
+  if (phase == Phase::kBeforeExchange) {
+    return launch_fill_table(queue, partials, plan.partials, channels, table);
   }
-
-  if (problem.batch_statistics) {
-    const RunningUpdate update{momentum.value_or(0), !momentum && num_batches_tracked,
-                               pointer<int64_t>(num_batches_tracked)};
-    if (plan.route == Route::kLibrary) {
-      launch_statistics(queue, plan.sweep, pointer(y), partials, norm, update);
-    } else {
-      launch_merge(queue, partials, plan.partials, channels, norm, update);
-    }
-  } else if (statistics) {
-    launch_freeze(queue, channels, norm);  // The running statistics may move before backward.
+  if (phase == Phase::kAfterExchange) {
+    launch_merge(queue, table.rows, table.ranks, channels, norm, update,
+                 total_count(plan, statistics));
+  } else if (!problem.batch_statistics) {
+    // The running statistics may move before backward.
+    if (statistics) launch_freeze(queue, channels, norm);
+  } else if (plan.route == Route::kLibrary) {
+    launch_statistics(queue, plan.sweep, pointer(y), partials, norm, update);
+  } else {
+    launch_merge(queue, partials, plan.partials, channels, norm, update);
   }
 
   if (keeps_y(plan.route)) {
-    launch_apply(queue, {plan.sweep, norm, pointer(y), pointer(residual),
-                         residual && problem.residual_after_activation, plan.trace, pointer(trace),
-                         pointer(output)});
+    launch_apply(queue, {plan.sweep, norm, pointer(y), pointer(call.residual),
+                         call.residual && problem.residual_after_activation, plan.trace,
+                         pointer(call.trace), pointer(call.output)});
   } else {
-    fold(plan, queue, norm, input, weight, residual, trace, output);
+    fold(plan, queue, norm, call.input, call.weight, call.residual, call.trace, call.output);
   }
 }
 
-void run_backward(const Plan& plan, Address stream, const std::optional<Operands>& operands,
-                  Address grad_output, Address y, Address trace, Address statistics,
-                  Address bn_weight, Address bn_bias, Address sample_scale, Address workspace,
-                  Address grad_y, Address grad_bias, Address grad_bn_weight, Address grad_bn_bias,
-                  Address grad_residual, float scale, float slope) {
-  const Queue queue = enter(plan, stream);
-  const Problem& problem = plan.problem;
-  Backward backward{};
-  backward.sweep = plan.sweep;
-  backward.norm =
-      normalization(problem, statistics, bn_weight, bn_bias, sample_scale, scale, slope);
-  backward.norm.bn_weight.stride = backward.norm.bn_bias.stride = 1;
-  backward.norm.sample_scale.stride = 1;
-  backward.batch_statistics = problem.batch_statistics;
-  backward.inverse_count = 1.0 / problem.values_per_channel();
-  backward.centered = !keeps_y(plan.route) && !plan.fuses_gradients;
-  backward.y = pointer(y);
-  backward.grad_output = pointer(grad_output);
-  backward.trace = plan.trace;
-  backward.trace_data = pointer(trace);
-  backward.workspace = pointer(workspace);
-  backward.grad_y = pointer(grad_y);
-  backward.grad_residual = pointer(grad_residual);
-  backward.grad_bias = {pointer(grad_bias), 1, problem.bias.dtype};
-  backward.grad_bn_weight = {pointer(grad_bn_weight), 1, problem.bn_weight.dtype};
-  backward.grad_bn_bias = {pointer(grad_bn_bias), 1, problem.bn_bias.dtype};
+void run_backward(const Plan& plan, const BackwardCall& call, Phase phase) {
+  const Queue queue = enter(plan, call.stream);
+  const Backward backward = describe_backward(plan, call);
   if (plan.route == Route::kGram) {
-    return gram_backward(plan, queue, backward, operands.value(), statistics, workspace);
+    return gram_backward(plan, queue, backward, call.operands, call.statistics, call.workspace);
   }
-
-  const bool wants_small = grad_bias || grad_bn_weight || grad_bn_bias;
-  if (!plan.fuses_gradients) {
-    if (backward.centered) {
-      launch_conv_centered(queue, at(plan.writing, operands.value(), y), backward.norm.statistics);
-    }
-    if (wants_small || (problem.batch_statistics && grad_y)) launch_sums(queue, backward);
-    if (grad_y || grad_residual) launch_gradient(queue, backward);
-    return;
-  }
-
-  const Operands& of = operands.value();
-  const ConvGradients gradients{pointer(of.grad_input), pointer(of.grad_weight),
-                                of.grad_weight_strides, pointer(workspace + plan.gradients_offset)};
-  const bool wants_large = gradients.input || gradients.weight;
-  const bool needs_sums = wants_small || (problem.batch_statistics && wants_large);
-  if (plan.family == Family::kThin) {
-    const ThinConv conv = at(plan.differentiating, of, 0);
-    if (needs_sums) launch_thin_sums(queue, conv, backward);
-    if (wants_large) launch_thin_weight_gradient(queue, conv, backward, gradients);
+  if (phase == Phase::kAfterExchange) {
+    launch_average_corrections(queue, backward, total_count(plan, call.statistics));
   } else {
-    const DepthwiseConv conv = at(plan.depthwise, of.input, of.weight, 0);
-    if (needs_sums) launch_sums(queue, backward);
-    if (wants_large) launch_depthwise_backward(queue, conv, backward, gradients);
+    gather_sums(plan, queue, backward, call);
   }
+  if (phase != Phase::kBeforeExchange) write_gradients(plan, queue, backward, call);
 }
 
 }  // namespace fcb

@@ -1,38 +1,46 @@
 // Runs a plan: turns one call's addresses into the launches of its route.
 #pragma once
 
+#include "addresses.h"
+#include "kernels.h"
 #include "plan.h"
 
 namespace fcb {
 
-// A device address, or 0 for a tensor that is absent. Tensors of the output's size are dense, in
-// the plan's layout and aligned to 16 bytes. So are input and weight, outside the thin family.
-using Address = uintptr_t;
+// With synchronised statistics a call runs in two phases, and in between the caller sums a buffer
+// over the processes: forward's table of moments, or the corrections that open backward's
+// workspace.
+enum class Phase : int32_t { kWhole, kBeforeExchange, kAfterExchange };
 
-// On the library route `input` is y and `weight` is unused. `y` is where the stored route puts y,
-// and may be `output`. `statistics` is 0 unless backward follows. With no `momentum`, the running
-// statistics are a cumulative average.
-void run_forward(const Plan& plan, Address stream, Address input, Address weight, Address bias,
-                 Address bn_weight, Address bn_bias, Address running_mean, Address running_var,
-                 Address num_batches_tracked, Address sample_scale, Address residual, Address y,
-                 Address output, Address trace, Address statistics, Address workspace, float eps,
-                 float scale, float slope, std::optional<float> momentum);
-
-// The convolution's tensors, for a backward that convolves. The strides need not be forward's.
-struct Operands {
-  Address input, weight;
-  Strides input_strides, weight_strides;
-  Address grad_input, grad_weight;  // Where the plan fuses them, with the strides of dense operands.
-  Strides grad_weight_strides;
+struct ForwardCall {
+  Address stream;
+  Address input, weight;  // On the library route, y and nothing.
+  Address bias, bn_weight, bn_bias, running_mean, running_var, num_batches_tracked;
+  Address sample_scale, residual;
+  Address y;  // Where the stored route puts it. May be `output`.
+  Address output, trace;
+  Address statistics;  // 0 unless backward follows.
+  Address workspace;
+  float eps, scale, slope;
+  std::optional<float> momentum;  // With none, the running statistics are a cumulative average.
 };
 
-// `y` is what forward wrote. Where it wrote none and the plan fuses no gradients, it is room to
-// recompute it in, and may be `grad_y`. The small tensors are contiguous. A gradient whose address
-// is 0 is not computed.
-void run_backward(const Plan& plan, Address stream, const std::optional<Operands>& operands,
-                  Address grad_output, Address y, Address trace, Address statistics,
-                  Address bn_weight, Address bn_bias, Address sample_scale, Address workspace,
-                  Address grad_y, Address grad_bias, Address grad_bn_weight, Address grad_bn_bias,
-                  Address grad_residual, float scale, float slope);
+// Phase::kWhole does not read `table`.
+void run_forward(const Plan& plan, const ForwardCall& call, Phase phase, const MomentsTable& table);
+
+// The small tensors are contiguous. A gradient whose address is 0 is not computed.
+struct BackwardCall {
+  Address stream, grad_output;
+  // What forward wrote. Where it wrote none and the plan fuses no gradients, this is room to
+  // recompute it in, and may be `grad_y`.
+  Address y;
+  Address trace, statistics, bn_weight, bn_bias, sample_scale, workspace;
+  Address grad_y, grad_bias, grad_bn_weight, grad_bn_bias, grad_residual;
+  float scale, slope;
+  Operands operands;
+};
+
+// A call that wants no gradient of y or of the operands has nothing to exchange, and runs whole.
+void run_backward(const Plan& plan, const BackwardCall& call, Phase phase);
 
 }  // namespace fcb

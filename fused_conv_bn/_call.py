@@ -43,6 +43,9 @@ class Call(NamedTuple):
         names = ("bias", "bn_weight", "bn_bias", "running_mean", "running_var")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
+    def operands(self) -> list[Tensor]:
+        return [self.input] if self.weight is None else [self.input, self.weight]
+
     def tensors(self) -> list[Tensor]:
         return [value for value in self if isinstance(value, Tensor)]
 

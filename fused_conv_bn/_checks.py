@@ -49,7 +49,7 @@ def check(call: Call) -> Checked:
 
 
 def check_eps(call: Call) -> None:
-    """The one check of a value. It runs on every call."""
+    """The one check of a value, so no cached verdict covers it."""
     if call.training and call.eps <= 0:
         raise ValueError(f"eps must be positive in training, but is {call.eps}")
     if call.eps < 0:
@@ -136,7 +136,9 @@ def _geometry(call: Call, kernel: Sequence[int]) -> Geometry:
     if stride != (1, 1):
         raise RuntimeError(f"padding='same' needs stride 1, but stride is {call.stride!r}")
     rows, columns = dilation[0] * (kernel[0] - 1), dilation[1] * (kernel[1] - 1)
-    return Geometry(stride, (rows // 2, columns // 2), dilation, call.groups, rows % 2 + columns % 2 > 0)
+    return Geometry(
+        stride, (rows // 2, columns // 2), dilation, call.groups, rows % 2 + columns % 2 > 0
+    )
 
 
 def _check_device(name: str, tensor: Tensor, input: Tensor) -> None:

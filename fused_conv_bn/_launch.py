@@ -1,14 +1,24 @@
-"""Allocates what a plan needs and launches it. Everything is allocated before the first launch."""
+"""Allocates what a plan needs and launches it. Everything is allocated before the first launch.
 
-from typing import NamedTuple
+The plan's GPU must be the current one.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from fused_conv_bn import _C
 from fused_conv_bn._call import Call
-from fused_conv_bn._layout import conform
-from fused_conv_bn._planning import Kernels
+from fused_conv_bn._kernels import Kernels
+from fused_conv_bn._layout import conform, dense_layout, empty
+from fused_conv_bn._reference_backward import convolution_backward
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_WHOLE, _BEFORE_EXCHANGE, _AFTER_EXCHANGE = range(3)  # Phase, in csrc/run.h.
 
 
 class Saved(NamedTuple):
@@ -25,21 +35,6 @@ class Saved(NamedTuple):
     statistics: Tensor
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _new_output(kernels: Kernels, like: Tensor) -> Tensor:
-    return like.new_empty_strided(*kernels.output, dtype=kernels.dtype)
-
-
-def _readable(kernels: Kernels, input: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The operands as our convolution can read them."""
-    if kernels.family == "thin":
-        return input, weight
-    return conform(input, kernels.operands[0]), conform(weight, kernels.operands[1])
-
-
 def forward(
     kernels: Kernels, call: Call, input: Tensor, weight: Tensor | None, owns_input: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
@@ -47,125 +42,133 @@ def forward(
 
     On the library route ``input`` is y, which ``owns_input`` lets the output overwrite.
     """
-    y = trace = statistics = workspace = None
-    residual = None if call.residual is None else conform(call.residual, kernels.output)
+    layout, residual, scale = kernels.output, call.residual, call.scale
+    if residual is not None:
+        residual = conform(residual, layout)
     if weight is None:
-        input = conform(input, kernels.output)
-    else:
-        input, weight = _readable(kernels, input, weight)
-    output = input if owns_input and not kernels.needs_grad else _new_output(kernels, input)
-    if kernels.needs_grad:
-        statistics = input.new_empty(*kernels.statistics_shape, dtype=torch.float32)
-        if kernels.route == "stored":
-            y = _new_output(kernels, input)
-        if kernels.trace == "mask":
-            trace = input.new_empty(kernels.mask_bytes, dtype=torch.uint8)
-        elif kernels.trace == "pre_activation":
-            trace = _new_output(kernels, input)
-    if kernels.forward_workspace_bytes:
-        workspace = input.new_empty(kernels.forward_workspace_bytes, dtype=torch.uint8)
+        input = conform(input, layout)
+    elif not kernels.reads_any_strides:
+        input, weight = conform(input, kernels.operands[0]), conform(weight, kernels.operands[1])
+    output = input if owns_input else empty(*layout)
+    y, trace, statistics, workspace = [
+        None if buffer is None else empty(*buffer) for buffer in kernels.forward_buffers
+    ]
+    sample_scale = None
+    if type(scale) is not float and isinstance(scale, Tensor):
+        sample_scale, scale = scale, 1.0
 
-    scale = call.scale
-    sample_scale, scale = (scale.data_ptr(), 1.0) if isinstance(scale, Tensor) else (0, scale)
-    output_address = output.data_ptr()
-    kernels.plan.forward(
+    arguments = (
         torch._C._cuda_getCurrentRawStream(kernels.device),
-        input.data_ptr(),
-        _address(weight),
-        _address(call.bias),
-        _address(call.bn_weight),
-        _address(call.bn_bias),
-        _address(call.running_mean),
-        _address(call.running_var),
-        _address(call.num_batches_tracked),
-        sample_scale,
-        _address(residual),
-        output_address if y is None else y.data_ptr(),
-        output_address,
-        _address(trace),
-        _address(statistics),
-        _address(workspace),
-        call.eps,
-        scale,
-        call.activation.slope,
-        call.momentum,
-    )
+        input, weight, call.bias, call.bn_weight, call.bn_bias,
+        call.running_mean, call.running_var, call.num_batches_tracked, sample_scale, residual,
+        output if y is None else y, output, trace, statistics, workspace,
+        call.eps, scale, call.activation.slope, call.momentum,
+    )  # fmt: skip
+    if kernels.synchronized:
+        _forward_with_exchange(kernels, arguments, call.process_group)
+    else:
+        kernels.plan.forward(_WHOLE, arguments)
     return output, y, trace, statistics
-
-
-def _packed(vector: Tensor | None) -> Tensor | None:
-    return None if vector is None else vector.contiguous()
 
 
 def backward(
     kernels: Kernels,
-    saved: Saved,
+    saved: Sequence[Any],
     grad_output: Tensor,
     scale: float,
     slope: float,
-    needs: tuple[bool, ...],
+    needs: Sequence[bool],
+    needs_z: bool,
+    group: "ProcessGroup | None" = None,
 ) -> list[Tensor | None]:
-    """The gradients of input, weight, bias, bn_weight, bn_bias and z that ``needs`` asks for.
+    """The gradients of input, weight, bias, bn_weight and bn_bias, as ``needs`` asks, and of z.
 
-    Unless the plan fuses the convolution's gradients, y's stands first and the second is None.
+    ``saved`` has the members of ``Saved``, and z is the activation's input.
     """
+    input, weight, _, bn_weight, bn_bias, sample_scale, y, trace, statistics = saved
+    layout, vectors, needs_operands = kernels.output, kernels.vector_gradients, needs[0] or needs[1]
     # A saved-tensor hook may hand a tensor back with other strides, so none are taken on trust.
-    grad_output = conform(grad_output, kernels.output)
-    input, weight = saved.input, saved.weight
-    y = input if weight is None else saved.y
-    y = None if y is None else conform(y, kernels.output)
-    new, channels, dtypes = grad_output.new_empty, kernels.output.shape[1], kernels.vector_dtypes
-    results = [
-        new(channels, dtype=dtypes[0]) if needs[2] else None,
-        new(channels, dtype=dtypes[1]) if needs[3] else None,
-        new(channels, dtype=dtypes[2]) if needs[4] else None,
-        _new_output(kernels, input) if needs[5] else None,
-    ]
-    operands = grad_y = grad_input = grad_weight = None
-    if weight is not None and (y is None or kernels.fuses_gradients):
-        input, weight = _readable(kernels, input, weight)
-        if kernels.fuses_gradients:
-            grad_input, grad_weight = (
-                input.new_empty_strided(*layout, dtype=kernels.dtype) if need else None
-                for layout, need in zip(kernels.operands, needs, strict=False)
-            )
-        operands = _C.Operands(
-            input.data_ptr(),
-            input.stride(),
-            weight.data_ptr(),
-            weight.stride(),
-            _address(grad_input),
-            _address(grad_weight),
-            kernels.operands[1].strides,
-        )
-    if kernels.fuses_gradients:
-        if kernels.needs_grad_y and not needs[5]:
-            grad_y = _new_output(kernels, input)
-    elif y is None:  # It is recomputed, and its gradient takes its place.
-        y = _new_output(kernels, input)
-        grad_input = grad_y = y if needs[0] or needs[1] else None
-    elif needs[0] or needs[1]:
-        grad_input = grad_y = _new_output(kernels, input)
+    grad_output = conform(grad_output, layout)
+    if weight is None or y is not None:
+        y = conform(input if weight is None else y, layout)
+    if kernels.trace == "pre_activation":
+        trace = conform(trace, layout)
+    grad_bias = empty(*vectors[0]) if needs[2] else None
+    grad_bn_weight = empty(*vectors[1]) if needs[3] else None
+    grad_bn_bias = empty(*vectors[2]) if needs[4] else None
+    grad_z = empty(*layout) if needs_z else None
 
-    bn_weight, bn_bias, sample_scale = map(_packed, saved[3:6])
-    trace = saved.trace
-    if trace is not None and kernels.trace == "pre_activation":
-        trace = conform(trace, kernels.output)
-    workspace = new(kernels.backward_workspace_bytes, dtype=torch.uint8)
-    kernels.plan.backward(
+    grad_y = grad_input = grad_weight = None
+    operands: tuple[object, ...] = ()
+    if kernels.fuses_gradients:
+        grad_input = empty(*kernels.operands[0]) if needs[0] else None
+        grad_weight = empty(*kernels.operands[1]) if needs[1] else None
+        operands = _operands(kernels, input, weight, grad_input, grad_weight)
+        if kernels.needs_grad_y and not needs_z:
+            grad_y = empty(*layout)
+    elif y is None:  # It is recomputed, and its gradient takes its place.
+        operands, y = _operands(kernels, input, weight, None, None), empty(*layout)
+        grad_y = y if needs_operands else None
+    elif needs_operands:
+        grad_y = empty(*layout)
+
+    workspace = empty(*kernels.backward_workspace)
+    arguments = (
         torch._C._cuda_getCurrentRawStream(kernels.device),
-        operands,
-        grad_output.data_ptr(),
-        _address(y),
-        _address(trace),
-        saved.statistics.data_ptr(),
-        _address(bn_weight),
-        _address(bn_bias),
-        _address(sample_scale),
-        workspace.data_ptr(),
-        _address(grad_y),
-        *map(_address, results),
-        scale,
-        slope,
-    )
-    return [grad_input, grad_weight, *results]
+        grad_output, y, trace, statistics,
+        None if bn_weight is None else bn_weight.contiguous(),
+        None if bn_bias is None else bn_bias.contiguous(),
+        None if sample_scale is None else sample_scale.contiguous(),
+        workspace, grad_y, grad_bias, grad_bn_weight, grad_bn_bias, grad_z, scale, slope,
+        *operands,
+    )  # fmt: skip
+    if kernels.synchronized and needs_operands:
+        _backward_with_exchange(kernels, arguments, workspace, group)
+    else:
+        kernels.plan.backward(_WHOLE, arguments)
+
+    if weight is None:
+        grad_input = grad_y
+    elif grad_y is not None and not kernels.fuses_gradients:
+        assert kernels.geometry is not None
+        del arguments, operands, workspace  # cuDNN can use their memory.
+        grad_input, grad_weight = convolution_backward(
+            grad_y, input, weight, kernels.geometry, needs
+        )
+    return [grad_input, grad_weight, grad_bias, grad_bn_weight, grad_bn_bias, grad_z]
+
+
+def _operands(
+    kernels: Kernels,
+    input: Tensor,
+    weight: Tensor,
+    grad_input: Tensor | None,
+    grad_weight: Tensor | None,
+) -> tuple[object, ...]:
+    """The further arguments of a backward that convolves."""
+    of_input, of_weight = kernels.operands
+    if not kernels.reads_any_strides:
+        input, weight = conform(input, of_input), conform(weight, of_weight)
+    strides = *input.stride(), *weight.stride(), *of_weight.strides
+    return input, weight, grad_input, grad_weight, *strides
+
+
+# _synchronized.py describes the two messages, which the reference route exchanges too.
+def _forward_with_exchange(
+    kernels: Kernels, arguments: tuple[object, ...], group: "ProcessGroup | None"
+) -> None:
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    table = empty(*dense_layout((ranks, kernels.output.shape[1], 4), torch.float32))
+    arguments = (*arguments, table, rank, ranks)
+    kernels.plan.forward(_BEFORE_EXCHANGE, arguments)
+    dist.all_reduce(table, group=group)
+    kernels.plan.forward(_AFTER_EXCHANGE, arguments)
+
+
+def _backward_with_exchange(
+    kernels: Kernels, arguments: tuple[object, ...], workspace: Tensor, group: "ProcessGroup | None"
+) -> None:
+    corrections = workspace[: 8 * kernels.output.shape[1]].view(torch.float32).view(-1, 2)
+    kernels.plan.backward(_BEFORE_EXCHANGE, arguments)
+    dist.all_reduce(corrections, group=group)
+    kernels.plan.backward(_AFTER_EXCHANGE, arguments)

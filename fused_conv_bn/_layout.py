@@ -1,6 +1,6 @@
-"""Memory formats, as PyTorch reads them from strides, and alignment."""
+"""Memory formats, as PyTorch reads them from strides, alignment and allocation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,18 @@ ALIGNMENT = 16
 class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def _dispatched_empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+
+# Allocates a layout on the current GPU. Inductor's function skips the dispatcher and keeps the GIL.
+# It is private to PyTorch, so nothing but speed depends on it.
+empty: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = getattr(
+    torch._C._dynamo.guards, "_empty_strided_cuda", _dispatched_empty
+)
 
 
 def memory_format_of(*tensors: Tensor) -> torch.memory_format:
@@ -24,26 +36,37 @@ def memory_format_of(*tensors: Tensor) -> torch.memory_format:
     return torch.contiguous_format
 
 
-def dense_layout(shape: Sequence[int], memory_format: torch.memory_format) -> Layout:
+def is_channels_last(*tensors: Tensor) -> bool:
+    return memory_format_of(*tensors) != torch.contiguous_format
+
+
+def dense_layout(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Layout:
     order = list(range(len(shape)))
-    if memory_format != torch.contiguous_format:
+    if channels_last:
         order.append(order.pop(1))
     strides, size = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis] = size
         size *= shape[axis]
-    return Layout(tuple(shape), tuple(strides))
+    return Layout(tuple(shape), tuple(strides), dtype)
 
 
 def conform(tensor: Tensor, layout: Layout) -> Tensor:
     """The tensor itself if it is aligned and has the layout, or else a copy that does."""
-    strides, address = tensor.stride(), tensor.data_ptr()
-    if address and address % ALIGNMENT == 0 and not tensor.is_neg():
-        if strides == layout.strides or all(
-            size == 1 or own == wanted for own, size, wanted in zip(strides, *layout, strict=True)
-        ):
+    shape, strides, dtype = layout
+    address = tensor.data_ptr()
+    if tensor.dtype is dtype and address and not address % ALIGNMENT and not tensor.is_neg():
+        own = tensor.stride()
+        if own == strides or _strides_agree(shape, own, strides):
             return tensor
-    return tensor.new_empty_strided(*layout, dtype=tensor.dtype).copy_(tensor)
+    return empty(shape, strides, dtype).copy_(tensor)
+
+
+def _strides_agree(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
+    for size, one, other in zip(shape, first, second, strict=True):
+        if one != other and size != 1:
+            return False
+    return True
 
 
 def aligned(tensor: Tensor) -> Tensor:

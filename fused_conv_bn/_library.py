@@ -7,20 +7,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_conv_bn._call import Call, Geometry
+from fused_conv_bn._kernels import Kernels
 from fused_conv_bn._layout import aligned
-from fused_conv_bn._planning import Kernels
 from fused_conv_bn._reference_backward import convolution_backward
 
 
 def convolve(kernels: Kernels, call: Call, weight: Tensor) -> Tensor:
     """Without the bias. That joins BatchNorm's shift, which saves the pass that would add it."""
     if kernels.padded_group_channels:
-        operands = call.input.to(kernels.dtype), weight.to(kernels.dtype)
+        operands = call.input.to(kernels.output.dtype), weight.to(kernels.output.dtype)
         output: Tensor = _PaddedGroups.apply(
             *operands, kernels.geometry, kernels.padded_group_channels
         )
         return output
-    options = call.stride, call.padding, call.dilation, call.groups
+    options: Any = call.stride, call.padding, call.dilation, call.groups
     return torch.conv2d(aligned(call.input), aligned(weight), None, *options)
 
 
@@ -47,7 +47,8 @@ class _PaddedGroups(torch.autograd.Function):
         ctx.geometry, ctx.padded = geometry, padded
         groups = geometry.groups
         operands = _resize_groups(input, groups, padded), _resize_filters(weight, groups, padded)
-        return _resize_groups(torch.conv2d(*operands, None, *geometry[:4]), groups, weight.shape[1])
+        output = torch.conv2d(operands[0], operands[1], None, *geometry[:4])
+        return _resize_groups(output, groups, weight.shape[1])
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:

@@ -56,6 +56,8 @@ def _finish(call: Call, normalized: Tensor) -> Tensor:
 
 
 def _convolve(call: Call) -> Tensor:
+    if call.training and call.process_group is not None:  # The ranks exchange moments without it.
+        call = call._replace(bias=None)
     if call.weight is None:
         if call.bias is None:
             return call.input

@@ -5,6 +5,7 @@ is the tests' second opinion of the fused backward. It starts again from the lay
 ``y`` or saved statistics would be constants to autograd, and the second order silently wrong.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from fused_conv_bn import _activations
 from fused_conv_bn._activations import Activation
 from fused_conv_bn._call import Geometry
 from fused_conv_bn._layout import aligned
+
+_aten_convolution_backward = torch.ops.aten.convolution_backward.default
 
 
 class Layer(NamedTuple):
@@ -43,12 +46,12 @@ class Gradients(NamedTuple):
 
 
 def convolution_backward(
-    grad_y: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, needs: tuple[bool, ...]
+    grad_y: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, needs: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of input and weight, where the first two of ``needs`` ask for them."""
     stride, padding, dilation, groups, _ = geometry
     wanted = (needs[0], needs[1], False)
-    grad_input, grad_weight, _ = torch.ops.aten.convolution_backward.default(
+    grad_input, grad_weight, _ = _aten_convolution_backward(
         grad_y,
         aligned(input),
         aligned(weight),

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fused_conv_bn import _activations, _dispatch, _planning
 from fused_conv_bn._call import Call, Size
+from fused_conv_bn._kernels import ROUTES
 from fused_conv_bn._planning import Plan
 
 if TYPE_CHECKING:
@@ -162,8 +163,8 @@ def use_route(name: str) -> Iterator[None]:
         >>> with use_route("reference"):
         ...     y = batch_norm(torch.randn(8, 4), None, None, training=True)
     """
-    if name not in _planning.ROUTES:
-        raise ValueError(f"name must be one of {', '.join(_planning.ROUTES)}, but got {name!r}")
+    if name not in ROUTES:
+        raise ValueError(f"name must be one of {', '.join(ROUTES)}, but got {name!r}")
     previous, _planning.forced_route = _planning.forced_route, name
     try:
         yield

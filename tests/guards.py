@@ -5,8 +5,20 @@ from unittest import mock
 
 import torch
 
+from fused_conv_bn import _launch, _layout
+
 MARGIN = 256  # Bytes; a multiple of every alignment that the kernels rely on.
 POISON = 0xFF  # NaN in every float type.
+
+
+@contextlib.contextmanager
+def allocating_with(allocate):
+    """Has the package call `allocate(shape, strides, dtype)` for each tensor of a launch."""
+    with (
+        mock.patch.object(_layout, "empty", allocate),
+        mock.patch.object(_launch, "empty", allocate),
+    ):
+        yield
 
 
 class Guards:
@@ -31,14 +43,10 @@ class Guards:
     def around_allocations(self):
         """Guards and poisons what the package allocates."""
 
-        def strided(like, shape, strides, dtype):
-            return self.empty(shape, strides, dtype, like.device)
+        def allocate(shape, strides, dtype):
+            return self.empty(shape, strides, dtype, "cuda")
 
-        def dense(like, *shape, dtype):
-            layout = torch.empty(shape, device="meta")
-            return self.empty(layout.shape, layout.stride(), dtype, like.device)
-
-        with mock.patch.multiple(torch.Tensor, new_empty=dense, new_empty_strided=strided):
+        with allocating_with(allocate):
             yield
 
     def assert_intact(self):

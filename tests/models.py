@@ -165,13 +165,13 @@ def twins(model, device="cpu"):
 
 @contextlib.contextmanager
 def fused_layers():
-    """Lists the fused layers that run, in words. On a GPU they must take the kernels."""
+    """Lists the fused layers that run, in words. On a GPU, all but the tiniest take the kernels."""
     layers, run, depth = [], _dispatch.run, 0
 
     def record(call):
         nonlocal depth
         if not depth:
-            if call.input.is_cuda and call.process_group is None:
+            if call.input.is_cuda and call.input.numel() > call.input.shape[1]:
                 plan = _dispatch.explain(call)
                 assert plan.route != "reference", plan.reason
             layers.append(describe(call))

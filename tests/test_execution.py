@@ -16,6 +16,7 @@ import fused_conv_bn
 from fused_conv_bn import _C, ConvBatchNorm2d, _planning
 from fused_conv_bn._cache import SignatureCache
 from tests import oracle
+from tests.guards import allocating_with
 from tests.layers import STATE, Layer, copied, fused
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -137,16 +138,13 @@ def test_any_failed_allocation_leaves_the_statistics_alone(kernel_route):
     )
     before, successes = copied(arguments), 0
 
-    def failing(name):
-        def allocate(*arguments, **options):
-            nonlocal left
-            if (left := left - 1) < 0:
-                raise torch.OutOfMemoryError
-            return getattr(torch._C.TensorBase, name)(*arguments, **options)
+    def allocate(shape, strides, dtype):
+        nonlocal left
+        if (left := left - 1) < 0:
+            raise torch.OutOfMemoryError
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
 
-        return mock.patch.object(torch.Tensor, name, allocate)
-
-    with kernel_route.forced(training=True), failing("new_empty"), failing("new_empty_strided"):
+    with kernel_route.forced(training=True), allocating_with(allocate):
         while True:
             left = successes
             with contextlib.suppress(torch.OutOfMemoryError):
@@ -244,7 +242,7 @@ def test_a_gpu_that_the_build_cannot_use_warns_once_and_gets_right_results(monke
     monkeypatch.setattr(_C, "inspect_device", mock.Mock(side_effect=RuntimeError("no code")))
     monkeypatch.setattr(_planning, "_cache", SignatureCache(_planning._make_plan))
     monkeypatch.setattr(
-        _planning, "_device_facts", functools.cache(_planning._device_facts.__wrapped__)
+        _planning, "device_facts", functools.cache(_planning.device_facts.__wrapped__)
     )
     layer, twin = twins()
     with pytest.warns(UserWarning, match="no code") as warned:

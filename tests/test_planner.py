@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fused_conv_bn import _C, _activations, _cache, _checks, _planning
+from fused_conv_bn import _C, _activations, _cache, _checks, _kernels, _planning
 from fused_conv_bn._call import Call
+from fused_conv_bn._layout import Layout
 from tests.layers import Layer, fused
 from tests.test_random import geometries
 
@@ -28,7 +29,10 @@ def call_of(arguments):
 
 def plan(layer, gpu="H100", forced=None):
     call = call_of(layer.arguments("meta"))
-    problem = _planning.describe_problem(call, _checks.check(call), layer.layout == "nhwc")
+    checked = _checks.check(call)
+    options = _kernels.describe(call, checked)._replace(channels_last=layer.layout == "nhwc")
+    operands = [Layout(t.shape, t.stride(), t.dtype) for t in call.operands()]
+    problem = _kernels.make_problem(options, checked.shape, operands)
     return _C.Plan(problem, _C.DeviceFacts(0, *GPUS[gpu], False), forced)
 
 

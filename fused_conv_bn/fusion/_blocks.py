@@ -73,11 +73,6 @@ def fuse_block(module: nn.Module) -> None:
         _binding.bind(module, _forward, [analysis.variant() for analysis in analyses])
 
 
-def _is_exporting() -> bool:
-    """Some releases' torch.compiler.is_exporting() is true under torch.compile as well."""
-    return getattr(torch.compiler, "_is_exporting_flag", False)
-
-
 def has_global_hooks() -> bool:
     return bool(
         torch_module._global_forward_hooks
@@ -90,7 +85,7 @@ def has_global_hooks() -> bool:
 def _forward(owner: _binding.Owner, /, *args: Any, **kwargs: Any) -> Any:
     module, variants = owner.module(), owner.state
     compiling = torch.compiler.is_compiling()
-    exporting = _is_exporting() if compiling else _planning._tracing_state() is not None
+    exporting = _planning.is_exporting() if compiling else _planning._tracing_state() is not None
     if not exporting and not has_global_hooks():
         for variant in variants:
             output = variant(module, args, kwargs)
