@@ -6,7 +6,7 @@
 
 namespace fcb {
 
-// How one kernel shares out the tensors. conv/depthwise_tile.cuh has the picture.
+// How one kernel shares out the tensors. conv/depthwise_tile.cuh has the layout.
 struct DepthwiseTiling {
   static constexpr int kRun = 7;  // The widths of ImageNet's feature maps are multiples of it.
   static constexpr int kCopiedRun = 8;      // Output columns that a run's threads can copy.
@@ -34,7 +34,7 @@ struct DepthwiseTiling {
   FCB_HOST_DEVICE int32_t pixel_bytes() const { return cells * kSectorBytes; }
   FCB_HOST_DEVICE int32_t partials() const { return strips * workers; }
 
-  // Cells from 16 channels to the next in a row of grad_y. Odd, as two cells fill the banks.
+  // A row of grad_y is [cell][column]. Its pitch is odd, since two cells fill the banks.
   FCB_HOST_DEVICE int32_t gradient_pitch() const { return kRun * runs | 1; }
   FCB_HOST_DEVICE int32_t gradient_row_bytes() const {
     return cells * gradient_pitch() * kFloatCellBytes;

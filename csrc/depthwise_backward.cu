@@ -254,10 +254,11 @@ __global__ void __launch_bounds__(kMaxThreads<kSize, kStride>, 1)
 constexpr int kMergedValues = 32;  // Of one block: a 128-byte line of each partial.
 constexpr int kMergeLanes = kMergedValues / 4;
 constexpr int kMergeRows = 32;
+constexpr int kMergeBlockThreads = kMergeRows * kMergeLanes;
 
 // Each row of kMergeLanes threads adds up every kMergeRows-th partial, then one warp the rows.
 template <class T>
-__global__ void __launch_bounds__(kMergeRows* kMergeLanes)
+__global__ void __launch_bounds__(kMergeBlockThreads)
     merge_weights_kernel(const __grid_constant__ ConvGradients gradients, int partials, int size,
                          int channels) {
   __shared__ float4 sums[kMergeRows][kMergeLanes];
@@ -302,8 +303,8 @@ void launch_depthwise_backward(const Queue& queue, const DepthwiseConv& conv,
     if (!gradients.weight) return;
     const int channels = conv.shape.out_channels;
     launch<merge_weights_kernel<T>>(queue, ceil_div(size() * size() * channels, kMergedValues),
-                                    kMergeRows * kMergeLanes, 0, gradients,
-                                    conv.backward.partials(), size(), channels);
+                                    kMergeBlockThreads, 0, gradients, conv.backward.partials(),
+                                    size(), channels);
   });
 }
 

@@ -39,7 +39,7 @@ class ForwardLoop {
     input_.clear_padding(strip_span());
     wait_for_previous_kernel();
     walk_.start([&](const Step& step) { fetch(step); });
-    load_weights<T>(conv_, place_, true, weights_);
+    load_weights<T>(conv_, place_, /*wanted=*/true, weights_);
   }
 
   // `epilogue(sample, y, words)` turns a run of y into the words to write.
@@ -131,8 +131,11 @@ class ForwardLoop {
 #pragma unroll
     for (int tap = 0; tap < kSize; ++tap) {
 #pragma unroll
-      for (int i = 0; i < kRun; ++i)
-        sums[i] = fma_pairs(weights[tap], x[i * kStride + tap], sums[i]);
+      for (int i = 0; i < kRun; ++i) {
+        const float2 value = x[i * kStride + tap];
+        sums[i] = {fmaf(weights[tap].x, value.x, sums[i].x),
+                   fmaf(weights[tap].y, value.y, sums[i].y)};
+      }
     }
   }
 

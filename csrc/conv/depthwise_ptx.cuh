@@ -22,7 +22,7 @@ __device__ __forceinline__ T* pinned(T* pointer) {
   return pointer;
 }
 
-// base + count * bytes, in one instruction.
+// base + count * bytes, as one wide multiply-add.
 template <class Byte>
 __device__ __forceinline__ Byte* advanced(Byte* base, uint32_t count, uint32_t bytes) {
   asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(count), "r"(bytes));

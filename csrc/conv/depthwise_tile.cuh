@@ -5,9 +5,8 @@
 // form one sequence, of which each worker (.z) takes an even share, after repeating the few steps
 // before it that its first rows depend on.
 //
-// A thread keeps to one pair of channels and one run of kRun output columns, so
-// that weights, coefficients and sums stay in registers, and a warp writes a pixel's channels side
-// by side.
+// A thread keeps to one pair of channels and one run of kRun output columns, so that weights,
+// coefficients and sums stay in registers, and a warp writes a pixel's channels side by side.
 //
 // Rows wait in a ring of stages in shared memory, as [column][channel of the slice]. Any other
 // order would be slower to fill: cp.async asks the L2 cache for a whole line at once only if it
@@ -53,10 +52,6 @@ __device__ __forceinline__ int64_t own_partial() { return blockIdx.z * gridDim.y
 
 __device__ __forceinline__ bool within(int index, int count) {
   return static_cast<uint32_t>(index) < static_cast<uint32_t>(count);
-}
-
-__device__ __forceinline__ float2 fma_pairs(float2 a, float2 b, float2 c) {
-  return {fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y)};
 }
 
 // Columns [first, last) of a tensor.
