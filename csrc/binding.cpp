@@ -5,6 +5,7 @@
 #include <array>
 
 #include "device.h"
+#include "max_pool.h"
 #include "run.h"
 
 namespace py = pybind11;
@@ -120,7 +121,7 @@ py::dict describe(const ThinTiling& tiling) {
 
 py::dict describe(const DenseTiling& tiling) {
   return py::dict("tile_groups"_a = tiling.tile_groups, "bands"_a = tiling.bands,
-                  "passes"_a = tiling.passes, "slices"_a = tiling.slices, "tiles"_a = tiling.tiles,
+                  "slices"_a = tiling.slices, "tiles"_a = tiling.tiles,
                   "tile_chunks"_a = tiling.tile_chunks, "longer_tiles"_a = tiling.longer_tiles,
                   "stages"_a = tiling.stages, "buffers"_a = tiling.buffers,
                   "shared_bytes"_a = tiling.shared_bytes());
@@ -160,6 +161,38 @@ void bind_plan(py::module_& module) {
       .def("backward", run_backward, without_gil);
 }
 
+// Size, output size, stride, kernel and padding.
+using PoolAxis = std::array<int32_t, 5>;
+
+struct DevicePool {
+  DeviceFacts device;
+  MaxPool pool;
+
+  DevicePool(const DeviceFacts& device, DType dtype, int32_t batch, int32_t vectors,
+             const PoolAxis& height, const PoolAxis& width)
+      : device(device), pool{dtype, batch, Divisor(vectors), axis(height), axis(width)} {}
+
+  static MaxPool::Axis axis(const PoolAxis& values) {
+    return {Divisor(values[0]), Divisor(values[1]), Divisor(values[2]), values[3], values[4]};
+  }
+
+  template <auto kLaunch>
+  void launch(uintptr_t stream, uintptr_t first, uintptr_t second, uintptr_t third) const {
+    const auto pointer = [](uintptr_t address) { return reinterpret_cast<void*>(address); };
+    enter_device(device.index);
+    kLaunch({pointer(stream), device.index, device.dependent_launch}, pool, pointer(first),
+            pointer(second), pointer(third));
+  }
+};
+
+void bind_max_pool(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  py::class_<DevicePool>(module, "MaxPool")
+      .def(py::init<const DeviceFacts&, DType, int32_t, int32_t, PoolAxis, PoolAxis>())
+      .def("forward", &DevicePool::launch<launch_max_pool>, without_gil)
+      .def("backward", &DevicePool::launch<launch_max_pool_backward>, without_gil);
+}
+
 }  // namespace
 }  // namespace fcb
 
@@ -167,6 +200,7 @@ PYBIND11_MODULE(_C, module) {
   fcb::bind_enums(module);
   fcb::bind_problem(module);
   fcb::bind_plan(module);
+  fcb::bind_max_pool(module);
   module.def("inspect_device", fcb::inspect_device);
   module.def("describe_build", fcb::describe_build);
 }

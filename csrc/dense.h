@@ -38,8 +38,7 @@ struct DenseTiling {
   static constexpr int kMaxBuffers = 8;
 
   int32_t tile_groups;  // Of 64 output channels: 2, or 1 where the warpgroups share out the pixels.
-  int32_t bands;        // The grid's width. A block keeps to one band of output channels,
-  int32_t passes;       // which is so many tiles wide.
+  int32_t bands;        // The grid's width. A block keeps to one tile's output channels.
   int32_t slices;       // The grid's height. A column's blocks take turns along the pixels.
 
   int32_t tiles;
@@ -95,7 +94,7 @@ struct DenseResidual {
 void launch_dense_eval(const Queue& queue, const DenseConv& conv, const Normalization& norm,
                        const DenseResidual& residual, void* mask);
 
-// dense_conv.cu: writes y, and its moments unless `partials` is null. It takes at most two passes.
+// dense_conv.cu: writes y, and its moments unless `partials` is null.
 void launch_dense_store(const Queue& queue, const DenseConv& conv, Moments* partials);
 
 // dense_conv.cu: output = grad_output * activation'(scale * batch_norm(y)).

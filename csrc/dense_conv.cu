@@ -1,6 +1,4 @@
 // The dense main loop with each of its epilogues. The planner chooses them for sm_90a alone.
-#include <cuda/std/utility>
-
 #include "common/activation.cuh"
 #include "common/moments.cuh"
 #include "common/normalization.cuh"
@@ -13,9 +11,7 @@ namespace {
 // float32 is far below the rounding of a 16-bit output.
 class BoxNormalizer {
  public:
-  __device__ __forceinline__ void move_to(const Normalization& norm, int channels, int first) {
-    if (first == first_) return;
-    first_ = first;
+  __device__ BoxNormalizer(const Normalization& norm, int channels, int first) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int channel = min(first + own_box_channel() + 8 * r, channels - 1);
@@ -23,8 +19,6 @@ class BoxNormalizer {
       gain_[r] = affine.gain, shift_[r] = fmaf(-affine.mean, affine.gain, affine.shift);
     }
   }
-
-  __device__ int group() const { return first_ / kBoxSize; }
 
   __device__ __forceinline__ void apply(BoxValues& y) const {
 #pragma unroll
@@ -34,7 +28,6 @@ class BoxNormalizer {
   }
 
  private:
-  int first_ = -1;
   float gain_[2], shift_[2];
 };
 
@@ -69,9 +62,8 @@ __global__ void __launch_bounds__(kDenseThreads, 1)
   const DenseLoop<T> loop(params);
   loop.take_roles([&] {
     const int channels = params.conv.out_channels;
-    BoxNormalizer normalizer;
-    loop.run([&](int first) { normalizer.move_to(norm, channels, first); },
-             [&](int chunk, BoxValues& z, char* box) {
+    const BoxNormalizer normalizer(norm, channels, loop.channel());
+    loop.run(             [&](int chunk, BoxValues& z, char* box) {
                const auto add_residual = [&] {
                  BoxValues residual;
                  read_values<T>(box, residual);
@@ -82,7 +74,7 @@ __global__ void __launch_bounds__(kDenseThreads, 1)
                if (params.has_addend && !residual_after_activation) add_residual();
                if (mask) {
                  const int64_t index =
-                     int64_t{chunk} * ceil_div(channels, kBoxSize) + normalizer.group();
+                     int64_t{chunk} * ceil_div(channels, kBoxSize) + loop.channel() / kBoxSize;
                  mask[index * 128 + threadIdx.x % 128] = norm.activation == Activation::kRelu
                                                              ? passing_bits(Relu{}, z)
                                                              : passing_bits(Relu6{}, z);
@@ -102,9 +94,8 @@ __global__ void __launch_bounds__(kDenseThreads, 1)
 #ifdef CUTE_ARCH_MMA_SM90A_ENABLED
   const DenseLoop<T> loop(params);
   loop.take_roles([&] {
-    BoxNormalizer normalizer;
-    loop.run([&](int first) { normalizer.move_to(norm, params.conv.out_channels, first); },
-             [&](int, BoxValues& z, char* box) {
+    const BoxNormalizer normalizer(norm, params.conv.out_channels, loop.channel());
+    loop.run(             [&](int, BoxValues& z, char* box) {
                BoxValues g;
                read_values<T>(box, g);
                normalizer.apply(z);
@@ -142,34 +133,24 @@ __global__ void __launch_bounds__(kDenseThreads, 1)
   const DenseLoop<T> loop(params);
   loop.take_roles([&] {
     const DenseConv& conv = params.conv;
-    Moments current[2] = {}, other[2] = {};  // Of this pass and the other.
-    const auto next_pass = [&] {
-      if (conv.tiling.passes == 1) return;
-      cuda::std::swap(current, other);
-    };
-    loop.run([&](int) { next_pass(); },
-             [&](int chunk, BoxValues& y, char* box) {
+    Moments moments[2] = {};
+    loop.run(             [&](int chunk, BoxValues& y, char* box) {
                BoxWords words;
                pack_box<T>(y, words);
                write_box(box, words);
                if (!partials) return;
                unpack_box<T>(words, y);
-               measure_box(y, conv.terms[0].patches.pixels() - chunk * kBoxSize, current);
+               measure_box(y, conv.terms[0].patches.pixels() - chunk * kBoxSize, moments);
              });
     if (!partials) return;
 
-    const TileWalk walk(conv);
-    const int first = walk.share({0, 0, walk.first_channel()}, loop.warpgroup()).channel;
     const int row = conv.tiling.tile_groups == 2 ? blockIdx.y : 2 * blockIdx.y + loop.warpgroup();
-    for (int pass = 0; pass < conv.tiling.passes; ++pass) {
-      next_pass();
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const int channel = first + pass * walk.tile_channels() + own_box_channel() + 8 * r;
-        const Moments total = merge_quad(current[r]);
-        if (channel < conv.out_channels && threadIdx.x % 4 == 0) {
-          partials[int64_t{row} * conv.out_channels + channel] = total;
-        }
+    for (int r = 0; r < 2; ++r) {
+      const int channel = loop.channel() + own_box_channel() + 8 * r;
+      const Moments total = merge_quad(moments[r]);
+      if (channel < conv.out_channels && threadIdx.x % 4 == 0) {
+        partials[int64_t{row} * conv.out_channels + channel] = total;
       }
     }
   });

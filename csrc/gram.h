@@ -17,7 +17,7 @@ namespace fcb {
 // left^T right, summed over the pixels. A block takes a tile of the result and one in `splits` of
 // the chunks, and writes its part of partials[splits][left.channels][pitch()].
 struct PixelProduct {
-  static constexpr int kMaxStages = 8;
+  static constexpr int kMaxStages = 8, kMaxRightGroups = 4;
   // A row ends in its left channel's sum and its pivot, which was taken off before both.
   static constexpr int kSumColumn = 0, kPivotColumn = 1, kExtraColumns = 8;
 

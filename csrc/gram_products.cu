@@ -247,7 +247,7 @@ __global__ void __launch_bounds__(2 * 128 + loader_threads(kRightGroups), PixelP
 #endif
 }
 
-template <class T, int kRightGroups = 4>
+template <class T, int kRightGroups = PixelProduct::kMaxRightGroups>
 void launch_width(const Queue& queue, const ProductParams& params) {
   const PixelProduct& product = params.product;
   if constexpr (kRightGroups > 1) {

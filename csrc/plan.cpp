@@ -10,6 +10,8 @@
 namespace fcb {
 namespace {
 
+constexpr double kLastResort = std::numeric_limits<double>::max();
+
 // Collects the routes that can serve the problem, and why others cannot.
 class Contest {
  public:
@@ -53,13 +55,18 @@ struct Costs {
   double sums = 0, gradient = 0, library_gradients = 0;  // Zero unless backward follows.
 
   Costs(const Problem& problem, const DeviceFacts& device) {
-    constexpr double kStartCycles = 4000;
-    const double pass = memory_cycles(problem.output_bytes(), device);
+    constexpr double kStartCycles = 1700;
+    // A pass finds the end of the tensor in the L2 cache.
+    constexpr double kCachedBytes = 4.6e6, kCachedCost = 0.34;
+    const double cached = std::min(problem.output_bytes(), kCachedBytes);
+    const double pass = memory_cycles(problem.output_bytes() - (1 - kCachedCost) * cached, device);
     moments = problem.batch_statistics ? pass + kStartCycles : 0;
     apply = (2 + problem.has_residual) * pass + kStartCycles;
     if (!problem.needs_grad) return;
     sums = 2 * pass + 2 * kStartCycles;
-    gradient = (3 + problem.has_residual) * pass + kStartCycles;
+    const bool masks_residual = problem.has_residual && !problem.residual_after_activation &&
+                                problem.activation != Activation::kNone;
+    gradient = (3 + masks_residual) * pass + kStartCycles;
     library_gradients = library_backward_cycles(problem, device);
   }
 
@@ -123,7 +130,7 @@ Choice<DenseConv> plan_dense_forward(const Plan& plan, Route route) {
                                  : problem.has_residual || derives ? DenseEpilogue::kWithAddend
                                                                    : DenseEpilogue::kPlain;
   auto choice = plan_dense(describe_dense(problem), epilogue, plan.device);
-  if (derives) choice.cycles *= 2;
+  if (derives) choice.cycles *= 2.2;
   return choice;
 }
 
@@ -145,6 +152,8 @@ void enter_gram(Plan& plan, Contest& contest) {
     const auto gram = plan_gram(plan.problem, plan.device);
     plan.gram = gram.conv;
     cycles = gram.cycles + plan_dense_forward(plan, Route::kGram).cycles;
+    // With so few pixels, W S would take more memory until backward than y.
+    if (plan.problem.values_per_channel() < 4 * plan.problem.shape.in_channels) cycles = kLastResort;
   }
   contest.enter(Route::kGram, Family::kDense, obstacle, cycles,
                 "1x1: the statistics of y follow from those of the input, so y is never written");
@@ -163,7 +172,7 @@ void enter_depthwise(Plan& plan, const Costs& costs, Contest& contest) {
   const int64_t size = problem.shape.kernel_width;
   plan.depthwise.shape.weight = {size * size, 1, size, 1};
   const double forward =
-      5000 + 1.3 * memory_cycles(problem.input_bytes() + problem.output_bytes(), plan.device);
+      5000 + 1.2 * memory_cycles(problem.input_bytes() + problem.output_bytes(), plan.device);
   const bool fuses = problem.needs_grad && depthwise_fuses_gradients(problem);
   contest.enter(Route::kFolded, Family::kDepthwise, folding_obstacle(problem, Family::kDepthwise),
                 forward, kFoldsReason);

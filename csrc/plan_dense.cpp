@@ -1,9 +1,5 @@
 // Picks the dense convolution's tiles and shares out its shared memory.
 #include <algorithm>
-#include <cmath>
-#include <cstdio>   // DEV
-#include <cstdlib>  // DEV
-#include <limits>
 
 #include "dense.h"
 
@@ -15,9 +11,9 @@ bool tma_can_walk(int64_t kernel, int64_t stride, int64_t padding, int64_t dilat
   return stride <= 8 && padding <= 127 && dilation <= 127 && (kernel - 1) * dilation <= 127;
 }
 
-void cut_pixels(int chunks, int most_chunks, int multiprocessors, DenseTiling& tiling) {
+void cut_pixels(int chunks, int multiprocessors, DenseTiling& tiling) {
   tiling.slices = std::clamp(multiprocessors / tiling.bands, 1, chunks);
-  tiling.tiles = std::min(chunks, tiling.slices * ceil_div(chunks, tiling.slices * most_chunks));
+  tiling.tiles = std::min(chunks, tiling.slices * ceil_div(chunks, tiling.slices * DenseTiling::kMaxChunks));
   tiling.tile_chunks = chunks / tiling.tiles;
   tiling.longer_tiles = chunks % tiling.tiles;
 }
@@ -28,46 +24,46 @@ void share_memory(const DeviceFacts& device, DenseTiling& tiling) {
   const int boxes = (device.shared_bytes - kBarrierBytes) / kBoxBytes;
   const int stage_boxes = tiling.tile_groups + tiling.tile_chunks + (tiling.longer_tiles > 0);
   const int stages = std::min((boxes - 2 * kLeastBuffers) / stage_boxes, DenseTiling::kMaxStages);
-  const int period = tiling.passes * tiling.steps;
-  tiling.keeps_weights = period <= stages;
-  if (getenv("FCB_NOKEEP")) tiling.keeps_weights = false;  // DEV
-  tiling.stages = tiling.keeps_weights ? stages / period * period : stages;
+  tiling.keeps_weights = tiling.steps <= stages;
+  tiling.stages = tiling.keeps_weights ? stages / tiling.steps * tiling.steps : stages;
   tiling.stage_bytes = stage_boxes * kBoxBytes;
   tiling.buffers = std::min((boxes - tiling.stages * stage_boxes) / 2, DenseTiling::kMaxBuffers);
 }
 
+// Rows that straddle cache lines take the L2 cache longer.
+bool straddles(int channels) { return channels % kBoxSize != 0 && kBoxSize % channels != 0; }
+
 // A soft maximum of the busiest block's time and device memory's. Fitted to an H100.
 double estimate_cycles(const DenseConv& conv, DenseEpilogue epilogue, const DeviceFacts& device) {
-  constexpr double kBoxProductCycles = 128, kL2BytesPerCycle = 38, kBlockBytesPerCycle = 20;
+  constexpr double kBoxProductCycles = 142, kBoxLoadCycles = 142, kStraddling = 1.5;
+  constexpr double kTileCycles = 320, kStartCycles = 8300;
   const DenseTiling& tiling = conv.tiling;
   const double pixels = conv.terms[0].patches.pixels();
-  double depth = 0, input_bytes = 0;
+  double box_loads = 0, input_bytes = 0;
   for (int i = 0; i < conv.term_count; ++i) {
     const Patches& patches = conv.terms[i].patches;
-    depth += patches.taps() * patches.channels;
+    box_loads += patches.taps() * patches.groups() * (straddles(patches.channels) ? kStraddling : 1);
     const double image = 1.0 * patches.batch * patches.height.size * patches.width.size;
     input_bytes += 2 * std::min(image, pixels * patches.taps()) * patches.channels;
   }
-  const double tensors = epilogue == DenseEpilogue::kWithAddend ? 2 : 1;
-  const int rounds = ceil_div(tiling.tiles, tiling.slices);
-  const int longer_rounds = ceil_div(tiling.longer_tiles, tiling.slices);
+  const bool adds = epilogue == DenseEpilogue::kWithAddend;
+  const double box_epilogue = (adds ? 930 : epilogue == DenseEpilogue::kMeasuring ? 610 : 740) *
+                              (straddles(conv.out_channels) ? kStraddling : 1);
   const auto tile_cycles = [&](int chunks) {
     const int own_chunks = ceil_div(chunks * tiling.tile_groups, 2);
     const double tensor = tiling.steps * 2 * own_chunks * kBoxProductCycles;
-    const double loads = ((tiling.keeps_weights ? 0 : tiling.tile_groups) + chunks) * kBoxSize * 2 * depth / kL2BytesPerCycle;
-    return std::max(tensor, loads) + 500 + 400 * own_chunks;
+    const int boxes = chunks + (tiling.keeps_weights ? 0 : tiling.tile_groups);
+    return std::max(tensor, boxes * box_loads * kBoxLoadCycles) + kTileCycles +
+           own_chunks * box_epilogue;
   };
-  const double compute = tiling.passes * (longer_rounds * tile_cycles(tiling.tile_chunks + 1) +
-                                          (rounds - longer_rounds) * tile_cycles(tiling.tile_chunks));
-  const int band_channels =
-      std::min(conv.out_channels, tiling.passes * tiling.tile_groups * kBoxSize);
-  const double own_pixels = (rounds * tiling.tile_chunks + longer_rounds) * kBoxSize;
-  const double own_memory = own_pixels * band_channels * 2 * tensors / kBlockBytesPerCycle;
+  const int rounds = ceil_div(tiling.tiles, tiling.slices);
+  const int longer_rounds = ceil_div(tiling.longer_tiles, tiling.slices);
+  const double busiest = ceil_div(tiling.bands * tiling.slices, device.multiprocessors) *
+                         (longer_rounds * tile_cycles(tiling.tile_chunks + 1) +
+                          (rounds - longer_rounds) * tile_cycles(tiling.tile_chunks));
   const double memory =
-      memory_cycles(input_bytes + 2 * conv.out_channels * (depth + pixels * tensors), device);
-  const double waves = ceil_div(tiling.bands * tiling.slices, device.multiprocessors);
-  const double busiest = waves * std::max(compute, own_memory);
-  return 5000 + std::pow(std::pow(busiest, 6) + std::pow(memory, 6), 1.0 / 6);
+      1.04 * memory_cycles(input_bytes + 2 * conv.out_channels * pixels * (1 + adds), device);
+  return kStartCycles + soft_maximum(busiest, memory);
 }
 
 }  // namespace
@@ -119,23 +115,10 @@ Choice<DenseConv> plan_dense(DenseConv conv, DenseEpilogue epilogue, const Devic
     tiling.steps += conv.terms[i].patches.taps() * conv.terms[i].patches.groups();
   }
   tiling.tile_groups = conv.out_channels > kBoxSize ? 2 : 1;
-  const int channel_tiles = ceil_div(conv.out_channels, tiling.tile_groups * kBoxSize);
-  // A thread has registers for the moments of two passes.
-  const int most_passes = std::min(channel_tiles, epilogue == DenseEpilogue::kMeasuring ? 2 : 16);
-
-  Choice<DenseConv> best{conv, std::numeric_limits<double>::infinity()};
-  for (tiling.passes = 1; tiling.passes <= most_passes; ++tiling.passes) {
-    if (const char* e = getenv("FCB_PASSES"))                         // DEV
-      if (tiling.passes != std::min(atoi(e), most_passes)) continue;  // DEV
-    tiling.bands = ceil_div(channel_tiles, tiling.passes);
-    int most = DenseTiling::kMaxChunks;
-    if (const char* e = getenv("FCB_CHUNKS")) most = atoi(e);  // DEV
-    cut_pixels(conv.terms[0].patches.chunks(), most, device.multiprocessors, tiling);
-    share_memory(device, tiling);
-    const double cycles = estimate_cycles(conv, epilogue, device);
-    if (cycles < best.cycles) best = {conv, cycles};
-  }
-  return best;
+  tiling.bands = ceil_div(conv.out_channels, tiling.tile_groups * kBoxSize);
+  cut_pixels(conv.terms[0].patches.chunks(), device.multiprocessors, tiling);
+  share_memory(device, tiling);
+  return {conv, estimate_cycles(conv, epilogue, device)};
 }
 
 }  // namespace fcb

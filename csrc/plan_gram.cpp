@@ -1,23 +1,20 @@
 // Tiles the Gram route's products and lays out its small matrices.
 #include <algorithm>
-#include <cstdlib>  // DEV
 
 #include "gram.h"
 
 namespace fcb {
 namespace {
 
-constexpr double kSmallKernelCycles = 5000;
-constexpr double kL2BytesPerCycle = 38;
+// The estimates' constants are fitted to an H100.
+constexpr double kSmallKernelCycles = 3700;
 
 Choice<PixelProduct> plan_product(DType dtype, const Patches& left, const Patches& right,
-                                  bool is_covariance, const DeviceFacts& device) {
+                                  bool is_covariance, bool stores, const DeviceFacts& device) {
   PixelProduct product{dtype, left, right, is_covariance};
   product.left_groups = std::min(left.groups(), 2);
   product.left_tiles = ceil_div(left.groups(), product.left_groups);
-  int most = 4;
-  if (const char* e = getenv(is_covariance ? "FCB_COV" : "FCB_GRAD")) most = atoi(e);  // DEV
-  product.right_tiles = ceil_div(right.groups(), most);
+  product.right_tiles = ceil_div(right.groups(), PixelProduct::kMaxRightGroups);
   product.right_groups = ceil_div(right.groups(), product.right_tiles);
   product.shares_boxes = is_covariance && product.right_tiles == 1;
 
@@ -35,19 +32,18 @@ Choice<PixelProduct> plan_product(DType dtype, const Patches& left, const Patche
                               ceil_div(left.chunks(), kLeastSteps));
 
   const double step =
-      std::max(160.0 * product.left_groups * product.right_groups, boxes * kBoxBytes / kL2BytesPerCycle);
+      std::max(139.0 * product.left_groups * product.right_groups, 170.0 * boxes);
   const double compute = step * ceil_div(left.chunks(), product.splits) *
                          ceil_div(tiles * product.splits, device.multiprocessors);
-  // The gradient is read, and mostly written again.
-  const double channels = right.channels + (is_covariance ? 0 : 2 * left.channels);
-  const double memory = memory_cycles(2.0 * left.pixels() * channels, device);
-  const double merge = memory_cycles(product.partial_bytes(), device);
-  return {product, std::max(compute, memory) + merge + 2 * kSmallKernelCycles};
+  const double channels = right.channels + (is_covariance ? 0 : (1 + stores) * left.channels);
+  const double memory = 1.14 * memory_cycles(2.0 * left.pixels() * channels, device);
+  const double merge = 3.5 * memory_cycles(product.partial_bytes(), device);
+  return {product, soft_maximum(compute, memory) + merge + 2 * kSmallKernelCycles};
 }
 
 // W S, or V.
 double small_product_cycles(const GramAlgebra& algebra, const DeviceFacts& device) {
-  constexpr double kProductsPerCycle = 200;
+  constexpr double kProductsPerCycle = 132;
   return kSmallKernelCycles + 1.0 * algebra.out_channels * algebra.in_channels *
                                   algebra.in_channels / (kProductsPerCycle * device.multiprocessors);
 }
@@ -77,8 +73,8 @@ Choice<Gram> plan_gram(const Problem& problem, const DeviceFacts& device) {
   const int tiles = algebra.column_tiles() * ceil_div(input.channels, GramAlgebra::kTileRows);
   algebra.curvature_splits =
       std::clamp(3 * device.multiprocessors / tiles, 1, std::min(ceil_div(algebra.out_channels, 128), GramAlgebra::kMaxCurvatureSplits));
-  const auto covariance = plan_product(problem.dtype, input, input, true, device);
-  const auto product = plan_product(problem.dtype, gradient, input, false, device);
+  const auto covariance = plan_product(problem.dtype, input, input, true, false, device);
+  const auto product = plan_product(problem.dtype, gradient, input, false, gram_masks(problem.activation), device);
   const auto input_gradient = plan_dense({problem.dtype, input.channels, 2, {{gradient}, {input}}},
                                          DenseEpilogue::kPlain, device);
 

@@ -5,6 +5,8 @@
 namespace fcb {
 namespace {
 
+bool is_thin(const Problem& problem) { return problem.shape.in_channels <= ThinTiling::kMaxChannels; }
+
 // One of the convolution's three products.
 double product_cycles(const Problem& problem, const DeviceFacts& device) {
   const ConvShape& shape = problem.shape;
@@ -13,31 +15,35 @@ double product_cycles(const Problem& problem, const DeviceFacts& device) {
   const double memory = memory_cycles(problem.output_bytes() + seen * problem.input_bytes(), device);
   if (problem.groups > 1) return 2 * memory;
 
-  // It pads a pixel's channels to a vector. Thin inputs get a quarter of the tensor cores' rate.
-  const int64_t padded_channels =
-      round_up<int64_t>(shape.in_channels, kVectorBytes / element_bytes(problem.dtype));
-  const double products = 1.0 * problem.values_per_channel() *
-                          round_up<int64_t>(shape.out_channels, 32) * padded_channels * taps;
-  const double products_per_cycle = (shape.in_channels <= ThinTiling::kMaxChannels ? 1024 : 3200) /
-                                    element_bytes(problem.dtype);
+  // It has no fast kernels for thin inputs, least of all where it must pad a pixel to a vector.
+  const int lanes = kVectorBytes / element_bytes(problem.dtype);
+  const bool pads = lanes == 8 && shape.in_channels < 8;
+  const double products = 1.0 * problem.values_per_channel() * taps *
+                          round_up<int64_t>(shape.out_channels, is_thin(problem) && !pads ? 32 : 64) *
+                          round_up<int64_t>(shape.in_channels, lanes);
+  const double bytes_per_cycle = pads ? 350 : is_thin(problem) && taps > 1 ? 1024 : 3300;
+  const double compute =
+      products * element_bytes(problem.dtype) / (bytes_per_cycle * device.multiprocessors);
   // In NCHW it also transposes the input and the output.
-  return std::max(memory, products / (products_per_cycle * device.multiprocessors)) +
-         (problem.channels_last ? 0 : memory);
+  return soft_maximum(1.23 * memory, compute) + (problem.channels_last ? 0 : memory);
 }
-
-// What a call costs on a small problem, the host included.
-constexpr double kCallCycles = 16000;
 
 }  // namespace
 
 double library_forward_cycles(const Problem& problem, const DeviceFacts& device) {
-  return product_cycles(problem, device) + kCallCycles;
+  constexpr double kStartCycles = 4900;
+  // On a small problem the host is the limit, and a call costs it more than one of our launches.
+  constexpr double kHostCycles = 12000;
+  const double cycles = product_cycles(problem, device) + kStartCycles;
+  return is_thin(problem) ? cycles + kHostCycles : std::max(cycles, kHostCycles);
 }
 
 double library_backward_cycles(const Problem& problem, const DeviceFacts& device) {
-  const double product = product_cycles(problem, device) + kCallCycles / 2;
-  const double input = memory_cycles(problem.input_bytes() + problem.output_bytes(), device);
-  return product + (problem.input_needs_grad ? std::max(product, input) : 0);
+  constexpr double kWeightStartCycles = 44000;
+  const double weight = 0.81 * product_cycles(problem, device) + kWeightStartCycles;
+  if (!problem.input_needs_grad) return weight;
+  const double written = memory_cycles(problem.input_bytes() + problem.output_bytes(), device);
+  return weight + std::max(library_forward_cycles(problem, device), 1.5 * written);
 }
 
 // cuDNN's fast grouped kernels need a power of two. On other widths it is up to four times slower,

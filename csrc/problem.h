@@ -1,6 +1,8 @@
 // What the planner is told: the call and the GPU.
 #pragma once
 
+#include <cmath>
+
 #include "params.h"
 
 namespace fcb {
@@ -51,6 +53,11 @@ constexpr double kBytesPerSmCycle = 14;
 
 inline double memory_cycles(double bytes, const DeviceFacts& device) {
   return bytes / (kBytesPerSmCycle * device.multiprocessors);
+}
+
+// The time of two kinds of work that overlap, but never perfectly.
+inline double soft_maximum(double a, double b) {
+  return std::pow(std::pow(a, 4) + std::pow(b, 4), 0.25);
 }
 
 // A kernel's parameters, and the cycles that it is estimated to take.

@@ -5,8 +5,9 @@ import itertools
 import torch
 from torch import nn
 
-from tests.layers import DTYPES, Layer, fused, leaves
-from tests.routes import LIBRARY, THIN_ROUTES
+from fused_conv_bn import _pooling
+from tests.layers import DTYPES, HALF_DTYPES, Layer, fused, half_layer, leaves
+from tests.routes import LIBRARY, THIN_ROUTES, WIDE_ROUTES
 
 THIN = [
     dict(size=(2, 3, 21, 37), out_channels=40, kernel=(7, 7), stride=2, padding=3),
@@ -20,6 +21,25 @@ PASSES = [
     dict(size=(40, 24, 32, 32), residual="before", activation=nn.ReLU6()),
     dict(size=(2, 520, 3, 4), residual="after", activation=nn.GELU(), training=False),
 ]
+# cuDNN has no part in the gradients that these ask for.
+POINTWISE = dict(kernel=(1, 1), activation=nn.ReLU(), residual="before")
+WIDE = {
+    "dense": [
+        dict(size=(3, 72, 9, 11), out_channels=136, stride=2, padding=1, residual="before"),
+        dict(size=(90, 24, 29, 27), out_channels=40, **POINTWISE),
+    ],
+    "gram": [
+        dict(size=(40, 24, 29, 27), out_channels=136, **POINTWISE),
+        dict(size=(3, 200, 7, 9), out_channels=72, stride=2, **POINTWISE),
+        dict(size=(3, 264, 7, 9), out_channels=24, kernel=(1, 1), activation=nn.SiLU()),
+    ],
+    "depthwise": [
+        dict(size=(3, 40, 17, 30), out_channels=40, groups=40, kernel=(k, k), stride=s, padding=2)
+        for k in (3, 5)
+        for s in (1, 2)
+    ],
+}
+STEMS = [THIN[0], dict(size=(3, 3, 20, 33), out_channels=72, activation=nn.SiLU())]
 
 
 def run(layer, route, poison=False):
@@ -28,7 +48,18 @@ def run(layer, route, poison=False):
         arguments["input"].data[0, 0, 1, 1] = float("inf")
     with route.forced(layer.training):
         output = fused(arguments)
-    torch.autograd.grad(output, list(leaves(arguments).values()), torch.randn_like(output))
+    if leaves(arguments):
+        torch.autograd.grad(output, list(leaves(arguments).values()), torch.randn_like(output))
+
+
+def run_16_bit_kernels(dtype):
+    for route in WIDE_ROUTES:
+        kind = "gram" if route.name == "gram" else route.family
+        wanted = dict(requires_grad=("bn_weight",)) if kind == "dense" else {}
+        for options in WIDE[kind]:
+            run(half_layer(route, dtype=dtype, **options, **wanted), route)
+    for route, options in itertools.product(THIN_ROUTES[::2], STEMS):
+        run(half_layer(route, dtype=dtype, **options, requires_grad=("weight",)), route)
 
 
 def main():
@@ -41,6 +72,11 @@ def main():
             for options in THIN:
                 run(Layer(**options, **common), route)
             run(Layer(**common), route, poison=True)
+    for dtype in HALF_DTYPES:
+        run_16_bit_kernels(dtype)
+    for dtype in DTYPES:
+        image = torch.randn(3, 9, 10, 24, device="cuda", dtype=dtype).movedim(-1, 1)
+        _pooling.max_pool(nn.MaxPool2d(3, 2, 1), image.requires_grad_()).sum().backward()
     torch.cuda.synchronize()
     print("every kernel ran")
 

@@ -16,7 +16,7 @@ SHAPES = {
     "less_than_a_box": dict(size=(2, 24, 3, 5), out_channels=8, kernel=(1, 1)),
     "whole_boxes": dict(size=(4, 128, 16, 16), out_channels=256, kernel=(1, 1)),
     "one_group_many_tiles": dict(size=(37, 72, 57, 55), out_channels=56, kernel=(1, 1)),
-    "two_passes": dict(size=(33, 24, 57, 55), out_channels=144, kernel=(1, 1)),
+    "nearly_empty_band": dict(size=(33, 24, 57, 55), out_channels=144, kernel=(1, 1)),
     "five_tiles_wide": dict(size=(70, 40, 29, 27), out_channels=584, kernel=(1, 1)),
     "more_bands_than_multiprocessors": dict(size=(2, 24, 6, 6), out_channels=36_008, kernel=(1, 1)),
     "deep": dict(size=(9, 2056, 7, 7), out_channels=136, kernel=(1, 1)),

@@ -18,6 +18,8 @@ GPUS = {
     "A100": (108, 163 << 10, False),
     "L4": (58, 99 << 10, False),
 }
+HALF = dict(dtype=torch.bfloat16, layout="nhwc")
+WIDENING = dict(size=(256, 64, 56, 56), out_channels=256, kernel=(1, 1), **HALF)
 
 
 def call_of(arguments):
@@ -43,8 +45,13 @@ def test_the_reference_layer_never_stores_y(gpu, training, route):
 @pytest.mark.parametrize(
     "options, reason",
     [
-        (dict(size=(4, 17, 9, 9)), "more than 16 channels"),
-        (dict(size=(4, 8, 9, 9), groups=2), "grouped"),
+        (dict(size=(4, 24, 9, 9)), "need a 16-bit type"),
+        (dict(size=(4, 24, 9, 9), dtype=torch.float16), "need channels_last"),
+        (dict(size=(4, 17, 9, 9), **HALF), "multiples of 8"),
+        (dict(size=(4, 24, 90, 90), stride=9, **HALF), "stride of at most 8"),
+        (dict(size=(4, 24, 300, 300), dilation=64, **HALF), "below 128"),
+        (dict(size=(4, 8, 9, 9), groups=2), "one input and one output channel in each group"),
+        (dict(size=(4, 24, 9, 9), groups=24, kernel=(7, 7), **HALF), "3x3 or 5x5"),
         (dict(dilation=2), "dilated"),
         (dict(kernel=(8, 1)), "larger than 7"),
         (dict(stride=3), "larger than 2"),
@@ -54,7 +61,7 @@ def test_the_reference_layer_never_stores_y(gpu, training, route):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-def test_what_the_thin_kernels_decline_takes_the_library_route(options, reason):
+def test_what_our_convolutions_decline_takes_the_library_route(options, reason):
     chosen, forced = plan(Layer(**options)), plan(Layer(**options), forced=_C.Route.stored)
     assert (chosen.route.name, forced.route.name) == ("library", "reference")
     assert reason in chosen.reason and reason in forced.reason
@@ -66,11 +73,62 @@ def test_what_the_thin_kernels_decline_takes_the_library_route(options, reason):
         (dict(training=True), _C.Route.folded, "not known before"),
         (dict(training=False), _C.Route.recomputed, "need no pass"),
         (dict(training=False, residual="before"), _C.Route.folded, "no residual"),
+        (dict(WIDENING), _C.Route.recomputed, "only thin inputs"),
+        (dict(WIDENING, training=False), _C.Route.folded, "backward needs y"),
+        (dict(WIDENING, training=False), _C.Route.gram, "need no pass"),
+        (dict(WIDENING, kernel=(3, 3)), _C.Route.gram, "1x1"),
+        (dict(WIDENING, scale="per_sample"), _C.Route.gram, "no scale for each sample"),
+        (dict(out_channels=None), _C.Route.gram, "no convolution"),
     ],
 )
 def test_a_forced_route_declines_with_its_reason(options, route, reason):
     declined = plan(Layer(**options), forced=route)
     assert declined.route.name == "reference" and reason in declined.reason
+
+
+@pytest.mark.parametrize(
+    "options, route, family",
+    [
+        (WIDENING, "gram", "dense"),
+        (dict(WIDENING, size=(256, 1024, 14, 14)), "stored", "dense"),
+        (dict(WIDENING, kernel=(3, 3)), "stored", "dense"),
+        (dict(WIDENING, training=False, requires_grad=(), residual="before"), "folded", "dense"),
+        (dict(WIDENING, out_channels=64, groups=64, kernel=(3, 3)), "stored", "depthwise"),
+    ],
+)
+def test_hopper_kernels_are_chosen_on_hopper_alone(options, route, family):
+    on_hopper, elsewhere = plan(Layer(**options)), plan(Layer(**options), "A100")
+    assert (on_hopper.route.name, on_hopper.family.name) == (route, family)
+    assert elsewhere.family.name == ("none" if family == "dense" else family)
+    assert plan(Layer(**options), "A100", _C.Route.gram).route.name == "reference"
+
+
+def test_a_stem_keeps_no_y_and_leaves_nothing_to_cudnn():
+    stem = Layer((256, 3, 224, 224), 64, (7, 7), 2, 3, requires_grad=("weight",), **HALF)
+    chosen = plan(stem)
+    assert chosen.route.name == "recomputed" and chosen.fuses_gradients
+
+
+def test_the_gram_route_is_not_chosen_where_it_would_keep_more_than_y():
+    assert plan(Layer(**dict(WIDENING, size=(2, 64, 4, 4)))).route.name != "gram"
+
+
+@pytest.mark.parametrize("width, padded", [(4, 0), (12, 16), (24, 32), (32, 0), (40, 0), (232, 0)])
+def test_groups_are_padded_where_little_is_lost(width, padded):
+    layer = Layer((64, 4 * width, 56, 56), 4 * width, groups=4, **HALF)
+    assert plan(layer).padded_group_channels == padded
+
+
+@given(st.integers(1, 3000), st.integers(3, 300), st.integers(1, 3000), st.sampled_from([1, 3]))
+def test_dense_tiles_fit_and_cover_the_output(batch, in_vectors, out_vectors, kernel):
+    layer = Layer((batch, 8 * in_vectors, 9, 7), 8 * out_vectors, (kernel, kernel), **HALF)
+    tiling = plan(layer, forced=_C.Route.stored).dense
+    chunks = math.ceil(batch * (10 - kernel) * (8 - kernel) / 64)
+    assert tiling["tiles"] * tiling["tile_chunks"] + tiling["longer_tiles"] == chunks
+    assert 1 <= tiling["tile_chunks"] <= 4 - (tiling["longer_tiles"] > 0)
+    assert tiling["bands"] == math.ceil(layer.out_channels / (64 * tiling["tile_groups"]))
+    assert min(tiling["stages"], tiling["buffers"]) >= 2
+    assert tiling["shared_bytes"] <= GPUS["H100"][1]
 
 
 def test_a_long_dot_product_is_left_to_cudnn():

@@ -227,7 +227,7 @@ class Sweeper {
   // the registers to do without a ring and its second cursor: one batch loads while one is used.
   template <class Consume>
   __device__ __forceinline__ void read_backwards(const void* tensor, Consume consume) const {
-    constexpr int kBatch = 6;
+    constexpr int kBatch = 7;
     struct Batch {
       uint4 vectors[kBatch];
       Cursor cursors[kBatch];
@@ -244,13 +244,20 @@ class Sweeper {
         advance<true>(cursor);
       }
     };
+    const uint32_t first_whole = lead_ > 0;
+    const uint32_t whole_columns =
+        (sweep_.tile_channels * sweep_.inner.value + lead_) / kWidth - first_whole;
     const auto use = [&](const Batch& batch, int count) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if (i >= count) break;
         float values[kWidth];
         unpack<T>(batch.vectors[i], values);
-        consume(span_at</*kMayEnd=*/false>(batch.cursors[i]), values);
+        if (!kGeneral || batch.cursors[i].column - first_whole < whole_columns) {
+          consume(Span<T>{batch.cursors[i].vector, 0, kWidth, kWidth}, values);
+        } else {
+          consume(span_at(batch.cursors[i]), values);
+        }
       }
     };
     // Only a last step can reach the tensor's end, so it goes lane by lane.
@@ -337,11 +344,10 @@ class Sweeper {
     }
   }
 
-  template <bool kMayEnd = true>
   __device__ __forceinline__ Span<T> span_at(const Cursor& cursor) const {
     if constexpr (kGeneral) {
       const int place = cursor.column * kWidth - lead_;
-      const int in_tensor = kMayEnd && cursor.vector == sweep_.last_vector ? sweep_.last_lanes : kWidth;
+      const int in_tensor = cursor.vector == sweep_.last_vector ? sweep_.last_lanes : kWidth;
       const int in_tile = sweep_.tile_channels * sweep_.inner.value - place;
       return {cursor.vector, max(-place, 0), min(in_tile, in_tensor), in_tensor};
     } else {

@@ -40,7 +40,7 @@ CUtensorMap tiled_map(const void* data, const int32_t (&sizes)[kRank],
   CUtensorMap map;
   check_encoding(encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data),
                         extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                        CU_TENSOR_MAP_SWIZZLE_128B, getenv("FCB_PROMO") ? CUtensorMapL2promotion(atoi(getenv("FCB_PROMO"))) : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
   return map;
 }

@@ -26,66 +26,52 @@ struct DenseParams {
   bool has_addend;
 };
 
+// A range of chunks.
 struct DenseTile {
   int chunk, chunks;
-  int channel;
+
+  DenseTile() = default;
+  __device__ DenseTile(int chunk, int chunks) : chunk(chunk), chunks(chunks) {}
+  __device__ DenseTile(const DenseTiling& tiling, int index)
+      : chunk(index * tiling.tile_chunks + min(index, tiling.longer_tiles)),
+        chunks(tiling.tile_chunks + (index < tiling.longer_tiles)) {}
 };
 
-// A block's tiles: each of its band's passes over the same pixels, then its next turn.
-class TileWalk {
- public:
-  __device__ explicit TileWalk(const DenseConv& conv) : conv_(conv) {}
+// The first output channel of the block, or of one of its multiplying warpgroups.
+__device__ __forceinline__ int first_channel(const DenseTiling& tiling, int warpgroup = 0) {
+  return (tiling.tile_groups == 2 ? 2 * blockIdx.x + warpgroup : blockIdx.x) * kBoxSize;
+}
 
-  __device__ int tile_channels() const { return conv_.tiling.tile_groups * kBoxSize; }
-  __device__ int first_channel() const {
-    return blockIdx.x * conv_.tiling.passes * tile_channels();
+// A warpgroup's part of a tile, which may have no chunks.
+__device__ __forceinline__ DenseTile share_of(const DenseConv& conv, const DenseTile& tile,
+                                              int warpgroup) {
+  if (conv.tiling.tile_groups == 2) {
+    return {tile.chunk, first_channel(conv.tiling, warpgroup) < conv.out_channels ? tile.chunks : 0};
   }
-
-  __device__ bool next(DenseTile& tile) {
-    const DenseTiling& tiling = conv_.tiling;
-    tile = {index_ * tiling.tile_chunks + min(index_, tiling.longer_tiles),
-            tiling.tile_chunks + (index_ < tiling.longer_tiles),
-            first_channel() + pass_ * tile_channels()};
-    const bool exists = index_ < tiling.tiles;
-    if (++pass_ == tiling.passes) pass_ = 0, index_ += tiling.slices;
-    return exists;
-  }
-
-  // A warpgroup's part of a tile, which may have no chunks.
-  __device__ DenseTile share(const DenseTile& tile, int warpgroup) const {
-    if (conv_.tiling.tile_groups == 2) {
-      const int channel = tile.channel + warpgroup * kBoxSize;
-      return {tile.chunk, channel < conv_.out_channels ? tile.chunks : 0, channel};
-    }
-    const int first = (tile.chunks + 1) / 2;
-    return {tile.chunk + warpgroup * first, warpgroup ? tile.chunks - first : first, tile.channel};
-  }
-
- private:
-  const DenseConv& conv_;
-  int index_ = blockIdx.y, pass_ = 0;
-};
+  const int first = (tile.chunks + 1) / 2;
+  return {tile.chunk + warpgroup * first, warpgroup ? tile.chunks - first : first};
+}
 
 // One warpgroup's output boxes, in the order in which it writes them.
 class BoxWalk {
  public:
-  __device__ BoxWalk(const DenseConv& conv, int warpgroup) : tiles_(conv), warpgroup_(warpgroup) {}
+  __device__ BoxWalk(const DenseConv& conv, int warpgroup) : conv_(conv), warpgroup_(warpgroup) {}
 
   __device__ bool next() {
     ++rest_.chunk, --rest_.chunks;
-    while (rest_.chunks <= 0) {
-      if (!tiles_.next(rest_)) return false;
-      rest_ = tiles_.share(rest_, warpgroup_);
+    for (; rest_.chunks <= 0; index_ += conv_.tiling.slices) {
+      if (index_ >= conv_.tiling.tiles) return false;
+      rest_ = share_of(conv_, {conv_.tiling, index_}, warpgroup_);
     }
     return true;
   }
 
   __device__ int pixel() const { return rest_.chunk * kBoxSize; }
-  __device__ int channel() const { return rest_.channel; }
 
  private:
-  TileWalk tiles_;
+  const DenseConv& conv_;
   const int warpgroup_;
+  int index_ = blockIdx.y;
   DenseTile rest_{};
 };
 
@@ -108,12 +94,14 @@ class DenseLoop {
       cute::prefetch_tma_descriptor(&params.inputs[0]);
       cute::prefetch_tma_descriptor(&params.weights[0]);
       cute::prefetch_tma_descriptor(&params.output);
+      if (params.has_addend) cute::prefetch_tma_descriptor(&params.addend);
     }
     __syncthreads();
     wait_for_previous_kernel();
   }
 
   __device__ int warpgroup() const { return warpgroup_; }
+  __device__ int channel() const { return first_channel(tiling_, warpgroup_); }
 
   // The multiplying warpgroups call `work()`, which must call `run`.
   template <class Work>
@@ -128,16 +116,14 @@ class DenseLoop {
     }
   }
 
-  // Calls `begin(first channel)` before each tile, and `finish(chunk, y, box)` for each of its
-  // chunks. That finds the addend in the box and leaves the output there.
-  template <class Begin, class Finish>
-  __device__ __forceinline__ void run(Begin begin, Finish finish) const {
-    TileWalk walk(params_.conv);
+  // Calls `finish(chunk, y, box)` for each chunk. That finds the addend in the box and leaves the
+  // output there.
+  template <class Finish>
+  __device__ __forceinline__ void run(Finish finish) const {
     RingCursor stage, buffer;
-    for (DenseTile tile; walk.next(tile);) {
-      const DenseTile own = walk.share(tile, warpgroup_);
-      begin(own.channel);
-      const int weights = own.channel - tile.channel;
+    const int weights = channel() - first_channel(tiling_);
+    for (int index = blockIdx.y; index < tiling_.tiles; index += tiling_.slices) {
+      const DenseTile tile(tiling_, index), own = share_of(params_.conv, tile, warpgroup_);
       const int pixels = (tiling_.tile_groups + own.chunk - tile.chunk) * kBoxSize;
       const auto convolve = [&](auto chunks) {
         float sums[32 * chunks] = {};
@@ -233,13 +219,12 @@ class DenseLoop {
 
   // One thread.
   __device__ __forceinline__ void load() const {
-    TileWalk walk(params_.conv);
     RingCursor stage;
     bool needs_weights = true;
-    for (DenseTile tile; walk.next(tile);) {
+    for (int index = blockIdx.y; index < tiling_.tiles; index += tiling_.slices) {
 #pragma unroll 1
       for (int term = 0; term < params_.conv.term_count; ++term) {
-        load_term(tile, term, needs_weights, stage);
+        load_term({tiling_, index}, term, needs_weights, stage);
       }
       if (tiling_.keeps_weights && stage.lap == 1) needs_weights = false;
     }
@@ -270,7 +255,7 @@ class DenseLoop {
         }
         if (needs_weights) {
           cute::SM90_TMA_LOAD_3D::copy(&params_.weights[term], word_of(full), kEvictNormal, box,
-                                       channel, tap, tile.channel);
+                                       channel, tap, first_channel(tiling_));
         }
         stage.advance(tiling_.stages);
       }
@@ -284,20 +269,19 @@ class DenseLoop {
   // One thread for each multiplying warpgroup.
   __device__ __forceinline__ void move(int warpgroup) const {
     BoxWalk ahead(params_.conv, warpgroup), behind(params_.conv, warpgroup);
-    bool more = true;
+    const int channel = first_channel(tiling_, warpgroup);
     const auto offer = [&](int slot) {
       Barrier& ready = barriers().ready[warpgroup][slot];
-      more = more && ahead.next();
-      if (!more) return;
+      if (!ahead.next()) return;
       if (!params_.has_addend) return ready.arrive();
       ready.arrive_and_expect_tx(kBoxBytes);
-      load_box(params_.addend, ahead.pixel(), ahead.channel(), buffer_at(warpgroup, slot), ready);
+      load_box(params_.addend, ahead.pixel(), channel, buffer_at(warpgroup, slot), ready);
     };
 #pragma unroll 1
     for (int slot = 0; slot < tiling_.buffers; ++slot) offer(slot);
     for (RingCursor buffer; behind.next(); buffer.advance(tiling_.buffers)) {
       barriers().written[warpgroup][buffer.slot].wait(buffer.lap);
-      store_box(params_.output, behind.pixel(), behind.channel(),
+      store_box(params_.output, behind.pixel(), channel,
                 buffer_at(warpgroup, buffer.slot));
       wait_for_stores();
       offer(buffer.slot);

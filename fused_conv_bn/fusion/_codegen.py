@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fused_conv_bn import _pooling
 from fused_conv_bn.fusion import _layer
-from fused_conv_bn.fusion._graph import MAPPINGS, SEQUENCES, Node, Place, Role, is_constant
+from fused_conv_bn.fusion._graph import MAPPINGS, SEQUENCES, Effect, Node, Place, Role, is_constant
 from fused_conv_bn.fusion._guards import Guards
 from fused_conv_bn.fusion._matching import Chain, Match
 
@@ -52,6 +53,12 @@ def _identity(value: Any) -> str | int:
     return repr(value) if by_value else id(value)
 
 
+def _is_max_pool(node: Node) -> bool:
+    """The trace gives a module no effect only where the guards rule out hooks."""
+    is_pool = isinstance(node.target, Place) and type(node.target.module) is nn.MaxPool2d
+    return is_pool and node.effect is Effect.NONE and len(node.args) == len(node.inputs) == 1 and not node.kwargs
+
+
 class _Writer:
     def __init__(self, guards: Guards, nodes: list[Node]) -> None:
         self._name, self._nodes = guards.name, nodes
@@ -75,6 +82,9 @@ class _Writer:
                 for node in ending_at[step].nodes:
                     self._variables[node] = self._variables[step]
                 yield from self._chain(ending_at[step])
+            elif _is_max_pool(step) and step.inputs[0] in ending_at:
+                operands = ", ".join(map(self._expression, (step.target, *step.args)))
+                yield f"{self._variables[step]} = {self._name(_pooling.max_pool)}({operands})"
             else:
                 yield self._statement(step)
             if step in dying:

@@ -1,0 +1,132 @@
+"""The max pool behind a fused layer, in channels_last. PyTorch's takes a tenth of ResNet-50's step."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fused_conv_bn import _C, _planning
+from fused_conv_bn._call import Pair
+from fused_conv_bn._layout import ALIGNMENT, Layout, conform, dense_layout
+
+_LARGEST_KERNEL = 15  # A byte names a tap.
+_MOST_BYTES = ALIGNMENT << 30
+
+
+class _Pool(NamedTuple):
+    kernels: _C.MaxPool
+    input: Layout
+    output: Layout
+    kernel: Pair
+    stride: Pair
+    padding: Pair
+
+
+def max_pool(module: nn.MaxPool2d, input: Any) -> Any:
+    """``module(input)``, for a module that has no hooks."""
+    if _planning.context_obstacle() or _planning.forced_route == "reference":
+        return module(input)
+    pool = _plan_for(module, input)
+    if pool is None:
+        return module(input)
+    if input.requires_grad and torch.is_grad_enabled():
+        return _MaxPool.apply(input, pool)
+    return _forward(pool, input, None)
+
+
+def _plan_for(module: nn.MaxPool2d, input: Any) -> _Pool | None:
+    if type(input) is not Tensor or not input.is_cuda or input.dim() != 4:
+        return None
+    if module.return_indices or module.ceil_mode or input.get_device() != torch._C._cuda_getDevice():
+        return None
+    sizes = module.kernel_size, module.stride, module.padding, module.dilation
+    kernel, stride, padding, dilation = pairs = tuple(map(_pair, sizes))
+    if None in pairs or dilation != (1, 1) or input.layout != torch.strided:
+        return None
+    layout = Layout(input.shape, input.stride())
+    return _plan(layout, input.dtype, input.get_device(), kernel, stride, padding)
+
+
+def _pair(size: Any) -> Pair | None:
+    pair = (size, size) if type(size) is int else size
+    valid = type(pair) is tuple and len(pair) == 2 and type(pair[0]) is type(pair[1]) is int
+    return pair if valid else None
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(
+    input: Layout, dtype: torch.dtype, device: int, kernel: Pair, stride: Pair, padding: Pair
+) -> _Pool | None:
+    """None for what the kernels cannot serve, which includes all that PyTorch refuses."""
+    batch, channels, *image = input.shape
+    facts = _planning._device_facts(device, _planning.allow_wgmma)
+    if isinstance(facts, str) or dtype not in _planning._DTYPES or 0 in input.shape:
+        return None
+    if input != dense_layout(input.shape, torch.channels_last):
+        return None
+    axes = []
+    for size, k, s, p in zip(image, kernel, stride, padding, strict=True):
+        if not (0 < s <= size and 0 <= 2 * p <= k and 0 < k <= min(_LARGEST_KERNEL, size)):
+            return None
+        axes.append((size, (size + 2 * p - k) // s + 1, s, k, p))
+    output = dense_layout((batch, channels, axes[0][1], axes[1][1]), torch.channels_last)
+    vectors, rest = divmod(channels * dtype.itemsize, ALIGNMENT)
+    if rest or max(map(math.prod, (input.shape, output.shape))) * dtype.itemsize >= _MOST_BYTES:
+        return None
+    kernels = _C.MaxPool(facts, _planning._DTYPES[dtype], batch, vectors, *axes)
+    return _Pool(kernels, input, output, kernel, stride, padding)
+
+
+def _stream(tensor: Tensor) -> int:
+    return torch._C._cuda_getCurrentRawStream(tensor.get_device())
+
+
+def _forward(pool: _Pool, input: Tensor, winners: Tensor | None) -> Tensor:
+    input = conform(input, pool.input)
+    output = input.new_empty_strided(*pool.output, dtype=input.dtype)
+    address = 0 if winners is None else winners.data_ptr()
+    pool.kernels.forward(_stream(input), input.data_ptr(), output.data_ptr(), address)
+    return output
+
+
+class _MaxPool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, pool: _Pool) -> Tensor:
+        winners = input.new_empty_strided(*pool.output, dtype=torch.uint8)
+        ctx.save_for_backward(winners)
+        ctx.pool = pool
+        return _forward(pool, input, winners)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        pool, (winners,) = ctx.pool, ctx.saved_tensors
+        if winners.dtype != torch.uint8 or winners.shape != pool.output.shape:
+            raise RuntimeError(
+                "a max pool ran on our kernels, but its recomputation for backward did not. Under "
+                "activation checkpointing, call backward inside the use_route block."
+            )
+        plain = type(grad_output) is Tensor and torch._C._has_storage(grad_output)
+        if not plain or torch.is_grad_enabled() or _planning.context_obstacle():
+            return _reference_backward(pool, grad_output, winners), None
+        grad_output, winners = conform(grad_output, pool.output), conform(winners, pool.output)
+        grad_input = grad_output.new_empty_strided(*pool.input, dtype=grad_output.dtype)
+        addresses = grad_output.data_ptr(), winners.data_ptr(), grad_input.data_ptr()
+        pool.kernels.backward(_stream(grad_output), *addresses)
+        return grad_input, None
+
+
+def _reference_backward(pool: _Pool, grad_output: Tensor, winners: Tensor) -> Tensor:
+    """In differentiable PyTorch operations."""
+    rows, columns = (
+        torch.arange(size, device=winners.device) * stride - padding
+        for size, stride, padding in zip(winners.shape[2:], pool.stride, pool.padding, strict=True)
+    )
+    taps, width = winners.long(), pool.input.shape[3]
+    indices = (rows[:, None] + taps // pool.kernel[1]) * width + columns + taps % pool.kernel[1]
+    unread = winners.new_empty_strided(*pool.input, dtype=grad_output.dtype)
+    gradient: Tensor = torch.ops.aten.max_pool2d_with_indices_backward(
+        grad_output, unread, pool.kernel, pool.stride, pool.padding, (1, 1), False, indices
+    )
+    return gradient
