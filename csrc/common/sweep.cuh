@@ -12,7 +12,7 @@
 // A sweep is ragged if some vectors reach past a plane or the tensor; their other lanes are masked.
 // That, and other rare needs of a pass, are compiled into its general variant only.
 //
-// Loads go through a ring in shared memory that is private to each thread and needs no barrier:
+// Most passes load through a ring in shared memory that is private to each thread and needs no barrier:
 // several vectors are always in flight, at no cost in registers. The loop is short of issue slots
 // before it is short of bandwidth, which is why it counts in 32-bit vector indices.
 #pragma once
@@ -227,7 +227,7 @@ class Sweeper {
   // the registers to do without a ring and its second cursor: one batch loads while one is used.
   template <class Consume>
   __device__ __forceinline__ void read_backwards(const void* tensor, Consume consume) const {
-    constexpr int kBatch = 7;
+    constexpr int kBatch = 6;
     struct Batch {
       uint4 vectors[kBatch];
       Cursor cursors[kBatch];
