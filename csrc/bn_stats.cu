@@ -39,20 +39,34 @@ struct MomentsFinisher {
   }
 };
 
-// Each lane starts around its first value and moves to its mean every few steps.
+// Each lane starts around one of its values and moves to its mean every few steps.
 template <class T, bool kGeneral>
 __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
     moments_kernel(const __grid_constant__ Sweep sweep, const void* y, Moments* partials,
                    const __grid_constant__ Normalization norm, const RunningUpdate update) {
-  constexpr int kRecenterSteps = 16;
   const Sweeper<T, kGeneral> sweeper(sweep);
-  Moments moments[kLanes<T>] = {};
-  bool all_started = false;
+  wait_for_previous_kernel();
+  float pivots[kLanes<T>];
+  sweeper.sample(y, pivots);
+  Moments moments[kLanes<T>];
+#pragma unroll
+  for (int lane = 0; lane < kLanes<T>; ++lane) moments[lane] = {0, pivots[lane], 0, 0};
   int uncounted = 0;  // Values in each lane's sums that its count lacks.
-  const auto add = [&](int lane, float value) {
-    const float deviation = value - moments[lane].pivot;
-    moments[lane].sum += deviation;
-    moments[lane].squares = fmaf(deviation, deviation, moments[lane].squares);
+
+  const auto add = [&](const Span<T>& span, float (&values)[kLanes<T>]) {
+    if (!span.whole()) {  // The pivot adds nothing to the sums.
+#pragma unroll
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        if (!span.has(lane)) values[lane] = moments[lane].pivot, moments[lane].count -= 1;
+      }
+    }
+#pragma unroll
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      const float deviation = values[lane] - moments[lane].pivot;
+      moments[lane].sum += deviation;
+      moments[lane].squares = fmaf(deviation, deviation, moments[lane].squares);
+    }
+    ++uncounted;
   };
   const auto recenter = [&] {
 #pragma unroll
@@ -63,32 +77,7 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
     uncounted = 0;
   };
 
-  const auto consume = [&](const Span<T>& span, float (&values)[kLanes<T>]) {
-    if (all_started) {
-      if (!span.whole()) {  // The pivot adds nothing to the sums.
-#pragma unroll
-        for (int lane = 0; lane < kLanes<T>; ++lane) {
-          if (!span.has(lane)) values[lane] = moments[lane].pivot, moments[lane].count -= 1;
-        }
-      }
-#pragma unroll
-      for (int lane = 0; lane < kLanes<T>; ++lane) add(lane, values[lane]);
-      if (++uncounted == kRecenterSteps) recenter();
-      return;
-    }
-#pragma unroll
-    for (int lane = 0; lane < kLanes<T>; ++lane) {
-      if (!span.has(lane)) continue;
-      if (moments[lane].count == 0) moments[lane].pivot = values[lane];
-      moments[lane].count += 1;
-      add(lane, values[lane]);
-    }
-    all_started |= span.whole();
-  };
-
-  wait_for_previous_kernel();
-  sweeper.read_backwards(y, consume);
-  recenter();
+  sweeper.read_backwards(y, add, recenter);
   sweeper.reduce(moments, MergeMoments{}, shared_as<ReductionSpace<T, Moments>>(),
                  [&](int64_t index, const Moments& total) {
                    if (sweep.partials() > 1) {

@@ -223,10 +223,26 @@ class Sweeper {
     return Walk<kBackwards>(*this);
   }
 
-  // Calls `consume(span, values)` for each step, backwards. A pass that only reads one tensor has
-  // the registers to do without a ring and its second cursor: one batch loads while one is used.
-  template <class Consume>
-  __device__ __forceinline__ void read_backwards(const void* tensor, Consume consume) const {
+  // For each lane, some value of its channel. A thread with no steps gets zeros.
+  __device__ __forceinline__ void sample(const void* tensor, float (&values)[kWidth]) const {
+    const Span<T> span = span_at(cursor_at(0));
+    if (steps_ > 0 && span.whole()) {
+      return unpack<T>(static_cast<const uint4*>(tensor)[span.vector], values);
+    }
+    const T* lanes = static_cast<const T*>(tensor) + uint64_t{span.vector} * kWidth;
+#pragma unroll
+    for (int lane = 0; lane < kWidth; ++lane) {
+      const bool exists = kGeneral && steps_ > 0 && (sweep_.by_plane || span.has(lane));
+      values[lane] = exists ? lanes[min(max(lane, span.first), span.last - 1)] : T{};
+    }
+  }
+
+  // Calls `consume(span, values)` for each step, backwards, and `pause()` after every few. A pass
+  // that only reads one tensor has the registers to do without a ring and its second cursor: one
+  // batch loads while another is used.
+  template <class Consume, class Pause>
+  __device__ __forceinline__ void read_backwards(const void* tensor, Consume consume,
+                                                 Pause pause) const {
     constexpr int kBatch = 6;
     struct Batch {
       uint4 vectors[kBatch];
@@ -234,8 +250,6 @@ class Sweeper {
     };
     const uint4* const vectors = static_cast<const uint4*>(tensor);
     Cursor cursor = cursor_at(max(steps_ - 1, 0));
-    int left = steps_;
-
     const auto load = [&](Batch& batch, int count) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
@@ -244,26 +258,21 @@ class Sweeper {
         advance<true>(cursor);
       }
     };
-    const uint32_t first_whole = lead_ > 0;
-    const uint32_t whole_columns =
-        (sweep_.tile_channels * sweep_.inner.value + lead_) / kWidth - first_whole;
     const auto use = [&](const Batch& batch, int count) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if (i >= count) break;
         float values[kWidth];
         unpack<T>(batch.vectors[i], values);
-        if (!kGeneral || batch.cursors[i].column - first_whole < whole_columns) {
-          consume(Span<T>{batch.cursors[i].vector, 0, kWidth, kWidth}, values);
-        } else {
-          consume(span_at(batch.cursors[i]), values);
-        }
+        consume(span_at</*kMayEnd=*/false>(batch.cursors[i]), values);
       }
     };
-    // Only a last step can reach the tensor's end, so it goes lane by lane.
-    const bool by_lanes = kGeneral && left > 0;
+
+    // Only a last step can reach the tensor's end, and then it goes lane by lane.
     const Span<T> last = span_at(cursor);
-    if (by_lanes) advance<true>(cursor), --left;
+    const bool by_lanes = kGeneral && steps_ > 0 && last.vector >= sweep_.last_vector;
+    if (by_lanes) advance<true>(cursor);
+    int left = steps_ - by_lanes;
     Batch even, odd;
     load(even, left);
     if (by_lanes) {
@@ -275,12 +284,14 @@ class Sweeper {
       consume(last, values);
     }
 #pragma unroll 1
-    for (; left > 0; left -= 2 * kBatch) {
+    do {
       load(odd, left - kBatch);
       use(even, left);
       load(even, left - 2 * kBatch);
       use(odd, left - kBatch);
-    }
+      pause();
+      left -= 2 * kBatch;
+    } while (left > 0);
   }
 
   // Merges the lanes of each channel in a fixed order. A thread that keeps a channel calls
@@ -344,10 +355,11 @@ class Sweeper {
     }
   }
 
+  template <bool kMayEnd = true>
   __device__ __forceinline__ Span<T> span_at(const Cursor& cursor) const {
     if constexpr (kGeneral) {
       const int place = cursor.column * kWidth - lead_;
-      const int in_tensor = cursor.vector == sweep_.last_vector ? sweep_.last_lanes : kWidth;
+      const int in_tensor = kMayEnd && cursor.vector == sweep_.last_vector ? sweep_.last_lanes : kWidth;
       const int in_tile = sweep_.tile_channels * sweep_.inner.value - place;
       return {cursor.vector, max(-place, 0), min(in_tile, in_tensor), in_tensor};
     } else {
