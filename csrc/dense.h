@@ -47,7 +47,7 @@ struct DenseTiling {
   int32_t steps;  // Of a tile's product.
   int32_t stages, stage_bytes;
   bool keeps_weights;  // Each stage always gets the same weights, so they are loaded once.
-  int32_t buffers;  // Of each warpgroup, for its output.
+  int32_t buffers;     // Of each warpgroup, for its output.
 
   int32_t partials() const { return slices * (2 / tile_groups); }
   int32_t shared_bytes() const {

@@ -63,26 +63,26 @@ __global__ void __launch_bounds__(kDenseThreads, 1)
   loop.take_roles([&] {
     const int channels = params.conv.out_channels;
     const BoxNormalizer normalizer(norm, channels, loop.channel());
-    loop.run(             [&](int chunk, BoxValues& z, char* box) {
-               const auto add_residual = [&] {
-                 BoxValues residual;
-                 read_values<T>(box, residual);
+    loop.run([&](int chunk, BoxValues& z, char* box) {
+      const auto add_residual = [&] {
+        BoxValues residual;
+        read_values<T>(box, residual);
 #pragma unroll
-                 for (int i = 0; i < 32; ++i) z[i] += residual[i];
-               };
-               normalizer.apply(z);
-               if (params.has_addend && !residual_after_activation) add_residual();
-               if (mask) {
-                 const int64_t index =
-                     int64_t{chunk} * ceil_div(channels, kBoxSize) + loop.channel() / kBoxSize;
-                 mask[index * 128 + threadIdx.x % 128] = norm.activation == Activation::kRelu
-                                                             ? passing_bits(Relu{}, z)
-                                                             : passing_bits(Relu6{}, z);
-               }
-               activate(norm, z);
-               if (residual_after_activation) add_residual();
-               write_values<T>(box, z);
-             });
+        for (int i = 0; i < 32; ++i) z[i] += residual[i];
+      };
+      normalizer.apply(z);
+      if (params.has_addend && !residual_after_activation) add_residual();
+      if (mask) {
+        const int64_t index =
+            int64_t{chunk} * ceil_div(channels, kBoxSize) + loop.channel() / kBoxSize;
+        mask[index * 128 + threadIdx.x % 128] = norm.activation == Activation::kRelu
+                                                    ? passing_bits(Relu{}, z)
+                                                    : passing_bits(Relu6{}, z);
+      }
+      activate(norm, z);
+      if (residual_after_activation) add_residual();
+      write_values<T>(box, z);
+    });
   });
 #endif
 }
@@ -95,16 +95,16 @@ __global__ void __launch_bounds__(kDenseThreads, 1)
   const DenseLoop<T> loop(params);
   loop.take_roles([&] {
     const BoxNormalizer normalizer(norm, params.conv.out_channels, loop.channel());
-    loop.run(             [&](int, BoxValues& z, char* box) {
-               BoxValues g;
-               read_values<T>(box, g);
-               normalizer.apply(z);
-               with_activation(norm, [&](auto activation) {
+    loop.run([&](int, BoxValues& z, char* box) {
+      BoxValues g;
+      read_values<T>(box, g);
+      normalizer.apply(z);
+      with_activation(norm, [&](auto activation) {
 #pragma unroll
-                 for (int i = 0; i < 32; ++i) g[i] = activation.gradient(z[i], g[i]);
-               });
-               write_values<T>(box, g);
-             });
+        for (int i = 0; i < 32; ++i) g[i] = activation.gradient(z[i], g[i]);
+      });
+      write_values<T>(box, g);
+    });
   });
 #endif
 }
@@ -134,14 +134,14 @@ __global__ void __launch_bounds__(kDenseThreads, 1)
   loop.take_roles([&] {
     const DenseConv& conv = params.conv;
     Moments moments[2] = {};
-    loop.run(             [&](int chunk, BoxValues& y, char* box) {
-               BoxWords words;
-               pack_box<T>(y, words);
-               write_box(box, words);
-               if (!partials) return;
-               unpack_box<T>(words, y);
-               measure_box(y, conv.terms[0].patches.pixels() - chunk * kBoxSize, moments);
-             });
+    loop.run([&](int chunk, BoxValues& y, char* box) {
+      BoxWords words;
+      pack_box<T>(y, words);
+      write_box(box, words);
+      if (!partials) return;
+      unpack_box<T>(words, y);
+      measure_box(y, conv.terms[0].patches.pixels() - chunk * kBoxSize, moments);
+    });
     if (!partials) return;
 
     const int row = conv.tiling.tile_groups == 2 ? blockIdx.y : 2 * blockIdx.y + loop.warpgroup();

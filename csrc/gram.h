@@ -23,8 +23,8 @@ struct PixelProduct {
 
   DType dtype;
   Patches left, right;
-  bool is_covariance;  // Left is right, and concentrated channels get a pivot.
-  bool shares_boxes;   // The left boxes are among the right ones.
+  bool is_covariance;                 // Left is right, and concentrated channels get a pivot.
+  bool shares_boxes;                  // The left boxes are among the right ones.
   int32_t left_groups, right_groups;  // Of a tile. Each left group has a warpgroup.
   int32_t left_tiles, right_tiles, splits;
   int32_t stages, stage_bytes;
@@ -94,7 +94,8 @@ struct Gram {
   GramAlgebra algebra;
   DenseConv input_gradient;
 
-  // Offsets in bytes. Forward's first two are in what it leaves for backward, behind the statistics.
+  // Offsets in bytes. Forward's first two are in what it leaves for backward, behind the
+  // statistics.
   struct {
     int64_t input_mean, weighted_covariance, partials, covariance;
   } forward;

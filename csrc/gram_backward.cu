@@ -111,7 +111,8 @@ __global__ void __launch_bounds__(SmallProduct::kThreads, 3)
         unpack<T>(of_rows[pair + i], rows[i]);
         const Octet four = Octet::of<T>({of_columns[pair + i].x, of_columns[pair + i].y});
 #pragma unroll
-        for (int j = 0; j < 4; ++j) columns[i][j] = round_to_tf32(slopes[pair + i] * four.values[j]);
+        for (int j = 0; j < 4; ++j)
+          columns[i][j] = round_to_tf32(slopes[pair + i] * four.values[j]);
       }
       product.add(rows, columns);
     }
@@ -172,7 +173,8 @@ __global__ void __launch_bounds__(kAlgebraThreads)
     Octet peaks{};
     for_each_column([&](const Octet& entries, auto...) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) peaks.values[i] = fmaxf(peaks.values[i], fabsf(entries.values[i]));
+      for (int i = 0; i < 8; ++i)
+        peaks.values[i] = fmaxf(peaks.values[i], fabsf(entries.values[i]));
     });
     peaks = reduce_block(peaks, EachOfOctet<Larger>{});
 #pragma unroll
@@ -235,14 +237,15 @@ void launch_gram_gradients(const Queue& queue, const GramAlgebra& algebra,
 void launch_gram_input_weights(const Queue& queue, const GramAlgebra& algebra,
                                const GramCoefficients* coefficients, float* curvature,
                                const GramInputWeights& weights) {
-  const dim3 tiles(algebra.column_tiles(), ceil_div(algebra.in_channels, SmallProduct::kRows), algebra.curvature_splits);
+  const dim3 tiles(algebra.column_tiles(), ceil_div(algebra.in_channels, SmallProduct::kRows),
+                   algebra.curvature_splits);
   with_16_bit_type(algebra.dtype, [&](auto element) {
     using T = decltype(element);
     launch<gram_curvature_kernel<T>>(queue, tiles, SmallProduct::kThreads, 0, algebra, coefficients,
                                      curvature);
-    launch<gram_input_weights_kernel<T>>(queue, algebra.in_channels / 8, kAlgebraThreads, 0, algebra,
-                                         coefficients, static_cast<const float*>(curvature),
-                                         weights);
+    launch<gram_input_weights_kernel<T>>(queue, algebra.in_channels / 8, kAlgebraThreads, 0,
+                                         algebra, coefficients,
+                                         static_cast<const float*>(curvature), weights);
   });
 }
 

@@ -12,7 +12,9 @@ namespace fcb {
 namespace {
 
 // The widest tile needs the registers of the loader's warpgroup, which must then be whole.
-constexpr __host__ __device__ int loader_threads(int right_groups) { return right_groups == 4 ? 128 : 32; }
+constexpr __host__ __device__ int loader_threads(int right_groups) {
+  return right_groups == 4 ? 128 : 32;
+}
 
 struct ProductParams {
   CUtensorMap left, right, masked;
@@ -222,7 +224,8 @@ __device__ __forceinline__ void multiply(const ProductParams& params, const Prod
 }
 
 template <class T, int kRightGroups>
-__global__ void __launch_bounds__(2 * 128 + loader_threads(kRightGroups), PixelProduct::blocks_per_sm(kRightGroups))
+__global__ void __launch_bounds__(2 * 128 + loader_threads(kRightGroups),
+                                  PixelProduct::blocks_per_sm(kRightGroups))
     pixel_product_kernel(const __grid_constant__ ProductParams params) {
 #ifdef CUTE_ARCH_MMA_SM90A_ENABLED
   const ProductTile tile(params.product);
@@ -251,7 +254,8 @@ template <class T, int kRightGroups = PixelProduct::kMaxRightGroups>
 void launch_width(const Queue& queue, const ProductParams& params) {
   const PixelProduct& product = params.product;
   if constexpr (kRightGroups > 1) {
-    if (product.right_groups < kRightGroups) return launch_width<T, kRightGroups - 1>(queue, params);
+    if (product.right_groups < kRightGroups)
+      return launch_width<T, kRightGroups - 1>(queue, params);
   }
   launch<pixel_product_kernel<T, kRightGroups>>(
       queue, dim3(product.right_tiles, product.left_tiles, product.splits),

@@ -77,7 +77,8 @@ struct Windows {
   int first, last;
 
   __device__ Windows(const MaxPool::Axis& axis, int position)
-      : first(axis.stride.divide(max(position + axis.padding - axis.kernel + axis.stride.value, 0))),
+      : first(
+            axis.stride.divide(max(position + axis.padding - axis.kernel + axis.stride.value, 0))),
         last(min(axis.stride.divide(position + axis.padding), axis.out_size.value - 1)) {}
 };
 

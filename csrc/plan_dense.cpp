@@ -13,7 +13,8 @@ bool tma_can_walk(int64_t kernel, int64_t stride, int64_t padding, int64_t dilat
 
 void cut_pixels(int chunks, int multiprocessors, DenseTiling& tiling) {
   tiling.slices = std::clamp(multiprocessors / tiling.bands, 1, chunks);
-  tiling.tiles = std::min(chunks, tiling.slices * ceil_div(chunks, tiling.slices * DenseTiling::kMaxChunks));
+  tiling.tiles =
+      std::min(chunks, tiling.slices * ceil_div(chunks, tiling.slices * DenseTiling::kMaxChunks));
   tiling.tile_chunks = chunks / tiling.tiles;
   tiling.longer_tiles = chunks % tiling.tiles;
 }
@@ -42,12 +43,15 @@ double estimate_cycles(const DenseConv& conv, DenseEpilogue epilogue, const Devi
   double box_loads = 0, input_bytes = 0;
   for (int i = 0; i < conv.term_count; ++i) {
     const Patches& patches = conv.terms[i].patches;
-    box_loads += patches.taps() * patches.groups() * (straddles(patches.channels) ? kStraddling : 1);
+    box_loads +=
+        patches.taps() * patches.groups() * (straddles(patches.channels) ? kStraddling : 1);
     const double image = 1.0 * patches.batch * patches.height.size * patches.width.size;
     input_bytes += 2 * std::min(image, pixels * patches.taps()) * patches.channels;
   }
   const bool adds = epilogue == DenseEpilogue::kWithAddend;
-  const double box_epilogue = (adds ? 930 : epilogue == DenseEpilogue::kMeasuring ? 610 : 740) *
+  const double box_epilogue = (adds                                    ? 930
+                               : epilogue == DenseEpilogue::kMeasuring ? 610
+                                                                       : 740) *
                               (straddles(conv.out_channels) ? kStraddling : 1);
   const auto tile_cycles = [&](int chunks) {
     const int own_chunks = ceil_div(chunks * tiling.tile_groups, 2);

@@ -1,8 +1,8 @@
 // Lays the depthwise kernels out in shared memory and picks their tiles.
 #include <algorithm>
 #include <cmath>
-#include <optional>
 #include <limits>
+#include <optional>
 
 #include "depthwise.h"
 

@@ -31,8 +31,7 @@ Choice<PixelProduct> plan_product(DType dtype, const Patches& left, const Patche
   product.splits = std::clamp(blocks_per_sm * device.multiprocessors / tiles, 1,
                               ceil_div(left.chunks(), kLeastSteps));
 
-  const double step =
-      std::max(139.0 * product.left_groups * product.right_groups, 170.0 * boxes);
+  const double step = std::max(139.0 * product.left_groups * product.right_groups, 170.0 * boxes);
   const double compute = step * ceil_div(left.chunks(), product.splits) *
                          ceil_div(tiles * product.splits, device.multiprocessors);
   const double channels = right.channels + (is_covariance ? 0 : (1 + stores) * left.channels);
@@ -45,7 +44,8 @@ Choice<PixelProduct> plan_product(DType dtype, const Patches& left, const Patche
 double small_product_cycles(const GramAlgebra& algebra, const DeviceFacts& device) {
   constexpr double kProductsPerCycle = 132;
   return kSmallKernelCycles + 1.0 * algebra.out_channels * algebra.in_channels *
-                                  algebra.in_channels / (kProductsPerCycle * device.multiprocessors);
+                                  algebra.in_channels /
+                                  (kProductsPerCycle * device.multiprocessors);
 }
 
 }  // namespace
@@ -72,9 +72,11 @@ Choice<Gram> plan_gram(const Problem& problem, const DeviceFacts& device) {
   GramAlgebra algebra{problem.dtype, input.pixels(), input.channels, forward.out_channels};
   const int tiles = algebra.column_tiles() * ceil_div(input.channels, GramAlgebra::kTileRows);
   algebra.curvature_splits =
-      std::clamp(3 * device.multiprocessors / tiles, 1, std::min(ceil_div(algebra.out_channels, 128), GramAlgebra::kMaxCurvatureSplits));
+      std::clamp(3 * device.multiprocessors / tiles, 1,
+                 std::min(ceil_div(algebra.out_channels, 128), GramAlgebra::kMaxCurvatureSplits));
   const auto covariance = plan_product(problem.dtype, input, input, true, false, device);
-  const auto product = plan_product(problem.dtype, gradient, input, false, gram_masks(problem.activation), device);
+  const auto product =
+      plan_product(problem.dtype, gradient, input, false, gram_masks(problem.activation), device);
   const auto input_gradient = plan_dense({problem.dtype, input.channels, 2, {{gradient}, {input}}},
                                          DenseEpilogue::kPlain, device);
 
@@ -83,7 +85,8 @@ Choice<Gram> plan_gram(const Problem& problem, const DeviceFacts& device) {
   if (problem.input_needs_grad) {
     cycles += small_product_cycles(algebra, device) + kSmallKernelCycles + input_gradient.cycles;
     if (!input.is_matrix) {
-      cycles += memory_cycles(problem.input_bytes() + 2.0 * input.pixels() * input.channels, device);
+      cycles +=
+          memory_cycles(problem.input_bytes() + 2.0 * input.pixels() * input.channels, device);
     }
   }
   return {{covariance.conv, product.conv, algebra, input_gradient.conv}, cycles};
@@ -102,7 +105,8 @@ void lay_out_gram(Gram& gram, Arena& statistics, Arena& forward, Arena& backward
   gram.backward.of_gradient = backward.take(in * out * 2);
   gram.backward.of_input = backward.take(in * in * 2);
   gram.backward.statistics = backward.take(in * sizeof(Statistics));
-  if (!gram.gradient.right.is_matrix) gram.backward.gathered = backward.take(gram.algebra.pixels * in * 2);
+  if (!gram.gradient.right.is_matrix)
+    gram.backward.gathered = backward.take(gram.algebra.pixels * in * 2);
 }
 
 }  // namespace fcb

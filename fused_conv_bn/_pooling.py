@@ -1,4 +1,4 @@
-"""The max pool behind a fused layer, in channels_last. PyTorch's takes a tenth of ResNet-50's step."""
+"""The max pool behind a fused layer. PyTorch's would be a tenth of a fused ResNet-50's step."""
 
 import functools
 import math
@@ -39,7 +39,11 @@ def max_pool(module: nn.MaxPool2d, input: Any) -> Any:
 def _plan_for(module: nn.MaxPool2d, input: Any) -> _Pool | None:
     if type(input) is not Tensor or not input.is_cuda or input.dim() != 4:
         return None
-    if module.return_indices or module.ceil_mode or input.get_device() != torch._C._cuda_getDevice():
+    if (
+        module.return_indices
+        or module.ceil_mode
+        or input.get_device() != torch._C._cuda_getDevice()
+    ):
         return None
     sizes = module.kernel_size, module.stride, module.padding, module.dilation
     kernel, stride, padding, dilation = pairs = tuple(map(_pair, sizes))

@@ -1,7 +1,6 @@
 """The dense convolution kernels."""
 
 import pytest
-import torch
 from torch import nn
 
 from tests import oracle, routes

@@ -1,7 +1,6 @@
 """The BatchNorm passes, forward and backward: the library route and `batch_norm`."""
 
 import itertools
-
 from unittest import mock
 
 import pytest
@@ -148,8 +147,10 @@ def test_without_cudnn_the_output_has_conv2ds_format(kernel_route):
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("width, stride", [(24, 1), (12, 2), (56, 1)])
 def test_groups_padded_for_cudnn(width, stride, autocast):
-    layer = half_layer(LIBRARY, size=(64, 3 * width, 33 * stride, 31 * stride), groups=3,
-                       out_channels=3 * width, stride=stride, padding=1, autocast=autocast)  # fmt: skip
+    size, options = (64, 3 * width, 33 * stride, 31 * stride), dict(stride=stride, padding=1)
+    layer = half_layer(
+        LIBRARY, size=size, out_channels=size[1], groups=3, autocast=autocast, **options
+    )
     padded = _library._PaddedGroups
     with mock.patch.object(padded, "apply", wraps=padded.apply) as spy:
         oracle.check(layer, LIBRARY)

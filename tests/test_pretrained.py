@@ -1,6 +1,7 @@
 """Real weights on real photographs."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ def pointwise_layers(model):
     modules, inputs = list(model.modules()), {}
     pairs = [
         (conv, bn)
-        for conv, bn in zip(modules, modules[1:], strict=False)
+        for conv, bn in itertools.pairwise(modules)
         if isinstance(conv, nn.Conv2d) and conv.kernel_size == (1, 1)
     ]
     for conv, _ in pairs:

@@ -78,7 +78,9 @@ def test_new_threads_on_side_streams(way):
 def test_activation_checkpointing(way):
     arguments = layer_for(way, momentum=0.0).arguments("cuda")
     with way.forced(training=True):
-        results = step(copied(arguments), lambda a: checkpoint(lambda: fused(a), use_reentrant=False))
+        results = step(
+            copied(arguments), lambda a: checkpoint(lambda: fused(a), use_reentrant=False)
+        )
         assert_same_bits(results[:-1], step(arguments)[:-1])
 
 

@@ -12,9 +12,9 @@
 // A sweep is ragged if some vectors reach past a plane or the tensor; their other lanes are masked.
 // That, and other rare needs of a pass, are compiled into its general variant only.
 //
-// Most passes load through a ring in shared memory that is private to each thread and needs no barrier:
-// several vectors are always in flight, at no cost in registers. The loop is short of issue slots
-// before it is short of bandwidth, which is why it counts in 32-bit vector indices.
+// Most passes load through a ring in shared memory that is private to each thread and needs no
+// barrier: several vectors are always in flight, at no cost in registers. The loop is short of
+// issue slots before it is short of bandwidth, which is why it counts in 32-bit vector indices.
 #pragma once
 
 #include <algorithm>
@@ -359,7 +359,8 @@ class Sweeper {
   __device__ __forceinline__ Span<T> span_at(const Cursor& cursor) const {
     if constexpr (kGeneral) {
       const int place = cursor.column * kWidth - lead_;
-      const int in_tensor = kMayEnd && cursor.vector == sweep_.last_vector ? sweep_.last_lanes : kWidth;
+      const int in_tensor =
+          kMayEnd && cursor.vector == sweep_.last_vector ? sweep_.last_lanes : kWidth;
       const int in_tile = sweep_.tile_channels * sweep_.inner.value - place;
       return {cursor.vector, max(-place, 0), min(in_tile, in_tensor), in_tensor};
     } else {

@@ -181,8 +181,8 @@ __device__ __forceinline__ void add_up_pixels(const uint32_t* left, const void* 
   using Instruction = decltype(cute::SM90::GMMA::rs_op_selector<CuteElement<T>, CuteElement<T>,
                                                                 float, ProductShape<8>>());
   constexpr uint64_t kUnswizzledCores = 128 / 16 << 16;
-  issue_wgmma<Instruction>(std::make_integer_sequence<int, 4>{}, sums, left[0], left[1],
-                           left[2], left[3], kUnswizzledCores | shared_address(ones) / 16);
+  issue_wgmma<Instruction>(std::make_integer_sequence<int, 4>{}, sums, left[0], left[1], left[2],
+                           left[3], kUnswizzledCores | shared_address(ones) / 16);
 }
 
 // Keeps the compiler from moving a use of the registers across a wgmma's start or end.

@@ -46,7 +46,8 @@ __device__ __forceinline__ int first_channel(const DenseTiling& tiling, int warp
 __device__ __forceinline__ DenseTile share_of(const DenseConv& conv, const DenseTile& tile,
                                               int warpgroup) {
   if (conv.tiling.tile_groups == 2) {
-    return {tile.chunk, first_channel(conv.tiling, warpgroup) < conv.out_channels ? tile.chunks : 0};
+    return {tile.chunk,
+            first_channel(conv.tiling, warpgroup) < conv.out_channels ? tile.chunks : 0};
   }
   const int first = (tile.chunks + 1) / 2;
   return {tile.chunk + warpgroup * first, warpgroup ? tile.chunks - first : first};
@@ -195,9 +196,8 @@ class DenseLoop {
       cute::warpgroup_arrive();
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
-        multiply_over_channels<T>(
-            describe_boxes(address + weights * kRowBytes) + 2 * k,
-            describe_boxes(address + pixels * kRowBytes) + 2 * k, sums);
+        multiply_over_channels<T>(describe_boxes(address + weights * kRowBytes) + 2 * k,
+                                  describe_boxes(address + pixels * kRowBytes) + 2 * k, sums);
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
@@ -281,8 +281,7 @@ class DenseLoop {
     for (int slot = 0; slot < tiling_.buffers; ++slot) offer(slot);
     for (RingCursor buffer; behind.next(); buffer.advance(tiling_.buffers)) {
       barriers().written[warpgroup][buffer.slot].wait(buffer.lap);
-      store_box(params_.output, behind.pixel(), channel,
-                buffer_at(warpgroup, buffer.slot));
+      store_box(params_.output, behind.pixel(), channel, buffer_at(warpgroup, buffer.slot));
       wait_for_stores();
       offer(buffer.slot);
     }

@@ -56,7 +56,12 @@ def _identity(value: Any) -> str | int:
 def _is_max_pool(node: Node) -> bool:
     """The trace gives a module no effect only where the guards rule out hooks."""
     is_pool = isinstance(node.target, Place) and type(node.target.module) is nn.MaxPool2d
-    return is_pool and node.effect is Effect.NONE and len(node.args) == len(node.inputs) == 1 and not node.kwargs
+    return (
+        is_pool
+        and node.effect is Effect.NONE
+        and len(node.args) == len(node.inputs) == 1
+        and not node.kwargs
+    )
 
 
 class _Writer:
