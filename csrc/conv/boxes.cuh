@@ -16,6 +16,11 @@
 #include "common/elements.cuh"
 #include "common/tensor_map.cuh"
 
+// The kernels over these are empty on other architectures, which leaves their parts unused.
+#ifndef CUTE_ARCH_MMA_SM90A_ENABLED
+#pragma nv_diag_suppress declared_but_not_referenced
+#endif
+
 namespace fcb {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
