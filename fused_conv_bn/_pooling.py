@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from fused_conv_bn import _C, _planning
 from fused_conv_bn._call import Pair
-from fused_conv_bn._layout import ALIGNMENT, Layout, conform, dense_layout
+from fused_conv_bn._kernels import DTYPE_NAMES
+from fused_conv_bn._layout import ALIGNMENT, Layout, conform, dense_layout, empty
 
 _LARGEST_KERNEL = 15  # A byte names a tap.
 _MOST_BYTES = ALIGNMENT << 30
@@ -19,6 +20,7 @@ class _Pool(NamedTuple):
     kernels: _C.MaxPool
     input: Layout
     output: Layout
+    winners: Layout
     kernel: Pair
     stride: Pair
     padding: Pair
@@ -49,8 +51,8 @@ def _plan_for(module: nn.MaxPool2d, input: Any) -> _Pool | None:
     kernel, stride, padding, dilation = pairs = tuple(map(_pair, sizes))
     if None in pairs or dilation != (1, 1) or input.layout != torch.strided:
         return None
-    layout = Layout(input.shape, input.stride())
-    return _plan(layout, input.dtype, input.get_device(), kernel, stride, padding)
+    layout = Layout(input.shape, input.stride(), input.dtype)
+    return _plan(layout, input.get_device(), kernel, stride, padding)
 
 
 def _pair(size: Any) -> Pair | None:
@@ -60,27 +62,27 @@ def _pair(size: Any) -> Pair | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(
-    input: Layout, dtype: torch.dtype, device: int, kernel: Pair, stride: Pair, padding: Pair
-) -> _Pool | None:
+def _plan(input: Layout, device: int, kernel: Pair, stride: Pair, padding: Pair) -> _Pool | None:
     """None for what the kernels cannot serve, which includes all that PyTorch refuses."""
-    batch, channels, *image = input.shape
-    facts = _planning._device_facts(device, _planning.allow_wgmma)
-    if isinstance(facts, str) or dtype not in _planning._DTYPES or 0 in input.shape:
+    (batch, channels, *image), dtype = input.shape, input.dtype
+    facts = _planning.device_facts(device, _planning.allow_wgmma)
+    if isinstance(facts, str) or dtype not in DTYPE_NAMES or 0 in input.shape:
         return None
-    if input != dense_layout(input.shape, torch.channels_last):
+    if input != dense_layout(input.shape, dtype, channels_last=True):
         return None
     axes = []
     for size, k, s, p in zip(image, kernel, stride, padding, strict=True):
         if not (0 < s <= size and 0 <= 2 * p <= k and 0 < k <= min(_LARGEST_KERNEL, size)):
             return None
         axes.append((size, (size + 2 * p - k) // s + 1, s, k, p))
-    output = dense_layout((batch, channels, axes[0][1], axes[1][1]), torch.channels_last)
+    output = dense_layout((batch, channels, axes[0][1], axes[1][1]), dtype, channels_last=True)
     vectors, rest = divmod(channels * dtype.itemsize, ALIGNMENT)
     if rest or max(map(math.prod, (input.shape, output.shape))) * dtype.itemsize >= _MOST_BYTES:
         return None
-    kernels = _C.MaxPool(facts, _planning._DTYPES[dtype], batch, vectors, *axes)
-    return _Pool(kernels, input, output, kernel, stride, padding)
+    kernels = _C.MaxPool(facts, _C.DType.__members__[DTYPE_NAMES[dtype]], batch, vectors, *axes)
+    return _Pool(
+        kernels, input, output, output._replace(dtype=torch.uint8), kernel, stride, padding
+    )
 
 
 def _stream(tensor: Tensor) -> int:
@@ -89,7 +91,7 @@ def _stream(tensor: Tensor) -> int:
 
 def _forward(pool: _Pool, input: Tensor, winners: Tensor | None) -> Tensor:
     input = conform(input, pool.input)
-    output = input.new_empty_strided(*pool.output, dtype=input.dtype)
+    output = empty(*pool.output)
     address = 0 if winners is None else winners.data_ptr()
     pool.kernels.forward(_stream(input), input.data_ptr(), output.data_ptr(), address)
     return output
@@ -98,7 +100,7 @@ def _forward(pool: _Pool, input: Tensor, winners: Tensor | None) -> Tensor:
 class _MaxPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, pool: _Pool) -> Tensor:
-        winners = input.new_empty_strided(*pool.output, dtype=torch.uint8)
+        winners = empty(*pool.winners)
         ctx.save_for_backward(winners)
         ctx.pool = pool
         return _forward(pool, input, winners)
@@ -114,8 +116,8 @@ class _MaxPool(torch.autograd.Function):
         plain = type(grad_output) is Tensor and torch._C._has_storage(grad_output)
         if not plain or torch.is_grad_enabled() or _planning.context_obstacle():
             return _reference_backward(pool, grad_output, winners), None
-        grad_output, winners = conform(grad_output, pool.output), conform(winners, pool.output)
-        grad_input = grad_output.new_empty_strided(*pool.input, dtype=grad_output.dtype)
+        grad_output, winners = conform(grad_output, pool.output), conform(winners, pool.winners)
+        grad_input = empty(*pool.input)
         addresses = grad_output.data_ptr(), winners.data_ptr(), grad_input.data_ptr()
         pool.kernels.backward(_stream(grad_output), *addresses)
         return grad_input, None
@@ -129,7 +131,7 @@ def _reference_backward(pool: _Pool, grad_output: Tensor, winners: Tensor) -> Te
     )
     taps, width = winners.long(), pool.input.shape[3]
     indices = (rows[:, None] + taps // pool.kernel[1]) * width + columns + taps % pool.kernel[1]
-    unread = winners.new_empty_strided(*pool.input, dtype=grad_output.dtype)
+    unread = winners.new_empty_strided(*pool.input[:2], dtype=grad_output.dtype)
     gradient: Tensor = torch.ops.aten.max_pool2d_with_indices_backward(
         grad_output, unread, pool.kernel, pool.stride, pool.padding, (1, 1), False, indices
     )

@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from fused_conv_bn import _launch, _layout
+from fused_conv_bn import _launch, _layout, _pooling
 
 MARGIN = 256  # Bytes; a multiple of every alignment that the kernels rely on.
 POISON = 0xFF  # NaN in every float type.
@@ -14,10 +14,9 @@ POISON = 0xFF  # NaN in every float type.
 @contextlib.contextmanager
 def allocating_with(allocate):
     """Has the package call `allocate(shape, strides, dtype)` for each tensor of a launch."""
-    with (
-        mock.patch.object(_layout, "empty", allocate),
-        mock.patch.object(_launch, "empty", allocate),
-    ):
+    with contextlib.ExitStack() as patches:
+        for module in (_launch, _layout, _pooling):
+            patches.enter_context(mock.patch.object(module, "empty", allocate))
         yield
 
 

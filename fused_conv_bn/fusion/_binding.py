@@ -134,5 +134,12 @@ def is_bound(module: nn.Module) -> bool:
     return isinstance(vars(module).get("forward"), Bound)
 
 
+def is_bound_method(value: Any) -> bool:
+    """Whether it is a ``Bound``. torch.compile takes one for a plain partial."""
+    if not isinstance(value, functools.partial):
+        return False
+    return len(value.args) == 1 and type(value.args[0]) is Owner
+
+
 def was_unfused(module: nn.Module) -> bool:
     return id(module) in _unfused

@@ -119,8 +119,8 @@ class Reader:
 
     def expect_fused(self, place: Place) -> None:
         """The module's own ``forward`` is ours, and so does what its class's does."""
-        ours = self._guards.name(_binding.Bound)
-        self._guards.forbid(f"not isinstance({place.attributes}.get('forward'), {ours})")
+        ours = self._guards.name(_binding.is_bound_method)
+        self._guards.forbid(f"not {ours}({place.attributes}.get('forward'))")
 
     def method(self, place: Place, name: str, after: type | None = None) -> Any:
         function = self.class_function(place, name, after)
