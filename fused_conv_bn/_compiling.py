@@ -118,7 +118,7 @@ def _layer(
 
     mask_bytes = kernels.plan.mask_bytes
     if mask_bytes and not all(isinstance(size, int) for size in (*input.shape, *checked.shape)):
-        mask_bytes = most_mask_bytes(kernels.route, checked.shape, checked.dtype)
+        mask_bytes = most_mask_bytes(kernels.route, checked.shape, options)
     decision = _ops.Decision(
         options, kernels.route, kernels.family, kernels.trace, kernels.statistics_shape, wgmma
     )
@@ -158,15 +158,16 @@ def _plan_example(
     return _kernels.prepare(plan, options, shape, shapes, device)
 
 
-def most_mask_bytes(route: str, shape: Sequence[int], dtype: torch.dtype) -> int:
+def most_mask_bytes(route: str, shape: Sequence[int], options: Options) -> int:
     """A bound on the planner's mask for an output of symbolic size. The operators check it."""
-    channels: int = shape[1]
-    pixels: int = math.prod((shape[0], *shape[2:]))
+    batch, channels, image = shape[0], shape[1], math.prod(shape[2:])
     if route == "gram":  # A bit for each element of whole boxes of 64 x 64.
-        return (pixels + 63) * ((channels + 63) // 64 * 8)
-    # A byte for each thread and step of a pass, which may idle; and a last step for each tile.
-    pixel_bytes: int = channels * dtype.itemsize
-    return pixels * ((pixel_bytes + 3) // 4) + 4096 * channels
+        return (batch * image + 63) * ((channels + 63) // 64 * 8)
+    # A pass walks whole rows of up to 8 pixels, or 8 samples in NCHW, and takes a byte for each 16.
+    # Three times that allows for idle threads, and the last term for each tile's last step.
+    pixels = batch * image + 7 * (1 if options.channels_last else image)
+    pixel_bytes: int = channels * _kernels.DTYPES[options.dtype].itemsize
+    return pixels * ((3 * pixel_bytes + 15) // 16) + 4096 * channels
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype, channels_last: bool) -> Tensor:

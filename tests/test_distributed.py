@@ -15,7 +15,7 @@ import fused_conv_bn
 from tests import oracle, routes
 from tests.layers import STATE, Layer, copied, fused, in_float64, leaves
 from tests.routes import DENSE_STORED, DEPTHWISE_STORED, LIBRARY, STORED, UNSTORED, Route
-from tests.test_wide_execution import layer_for
+from tests.test_wide_execution import layer_for, step
 
 RANKS = 3
 
@@ -63,11 +63,20 @@ def check_second_order(rank, device):
     torch.testing.assert_close(own["input"].grad, whole["input"].grad.split(sizes)[rank])
 
 
+def check_compiled(device):
+    torch.manual_seed(dist.get_rank())
+    arguments = {**Layer(dtype=torch.float64).arguments(device), "process_group": dist.group.WORLD}
+    compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(step(copied(arguments), compiled), step(arguments))
+
+
 def check_reference_route(rank, device):
     for sizes in ([2, 2, 2], [1, 3, 0], [0, 0, 4]):
         check_split(rank, sizes, device)
     check_too_few(rank, device)
     check_second_order(rank, device)
+    if torch.__version__ >= "2.11":  # Earlier ones may break the graph at a collective.
+        check_compiled(device)
 
 
 def share(arguments, sizes, rank):

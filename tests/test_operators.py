@@ -1,13 +1,12 @@
 """The kernels under torch.compile. Without a GPU, the graphs are traced for a described H100."""
 
+import collections
 import dataclasses
-import math
+import random
 from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
@@ -16,13 +15,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fused_conv_bn
-from fused_conv_bn import _C, _compiling, _ops, _planning
+from fused_conv_bn import _C, _compiling, _kernels, _ops, _planning
+from fused_conv_bn._call import Geometry
 from tests import oracle, routes
 from tests.guards import allocating_with
-from tests.layers import DTYPES, Layer, copied, fused, leaves
+from tests.layers import Layer, copied, fused, leaves
 from tests.models import ResNet, images
 from tests.routes import DENSE_STORED, GRAM, LIBRARY, STORED, UNSTORED, WIDE_ROUTES
-from tests.test_planner import GPUS, plan
+from tests.test_planner import GPUS
 from tests.test_wide_execution import assert_same_bits, layer_for, step
 
 pytestmark = [
@@ -162,26 +162,26 @@ def test_explain_breaks_the_graph_to_give_its_true_answer():
     assert compiled(Layer().arguments("cpu")) == "input is on the cpu device"
 
 
-@given(
-    st.tuples(*(st.integers(1, 2**bits) for bits in (9, 11, 8, 8))),
-    st.sampled_from(DTYPES),
-    st.sampled_from(["nchw", "nhwc", "gram"]),
-    st.sampled_from(list(GPUS)),
-)
-def test_the_masks_bound_holds(size, dtype, layout, gpu):
-    size = (size[0] + 1, *size[1:])
-    layer = Layer(size, None, dtype=dtype, layout=layout, activation=nn.ReLU(), residual="before")
-    route = _C.Route.library
-    if layout == "gram":
-        size = (size[0], 8 * math.ceil(size[1] / 8), *size[2:])
-        widening = dict(size=(size[0], 32, *size[2:]), out_channels=size[1], kernel=(1, 1))
-        layer = dataclasses.replace(layer, **widening, dtype=torch.bfloat16, layout="nhwc")
-        route, gpu = _C.Route.gram, "H100"
-    chosen = plan(layer, gpu, route)
-    if chosen.route == route:
-        assert 0 < chosen.mask_bytes <= _compiling.most_mask_bytes(route.name, size, layer.dtype)
-    else:
-        assert math.prod(size) >= 2**30
+@pytest.mark.parametrize("gpu", GPUS)
+def test_the_bound_on_the_masks_size_holds(gpu):
+    facts, draw = _C.DeviceFacts(0, *GPUS[gpu], False), random.Random(0)
+    planned = collections.Counter()
+    for _ in range(10_000):
+        shape = [int(2 ** draw.uniform(0, bits)) for bits in (10, 13, 8, 8)]
+        dtype, channels_last = draw.choice(["float32", "float16"]), draw.random() < 0.5
+        route, geometry, shapes = "library", None, []
+        if dtype == "float16" and channels_last and shape[1] % 8 == 0 and facts.wgmma:
+            route, geometry = "gram", Geometry((1, 1), (0, 0), (1, 1), 1, False)
+            shapes = [(shape[0], 32, *shape[2:]), (shape[1], 32, 1, 1)]
+        options = _kernels.Options(
+            dtype, channels_last, (channels_last,) * 2, geometry, training=True,
+            synchronized=False, needs_grad=True, input_needs_grad=True, activation="relu",
+            has_residual=True, residual_after_activation=False, vectors=(),
+        )  # fmt: skip
+        plan = _kernels.plan(options, shape, options.operand_layouts(shapes, "none"), facts, route)
+        assert plan.mask_bytes <= _compiling.most_mask_bytes(route, shape, options), shape
+        planned[route] += plan.mask_bytes > 0
+    assert min(planned.values()) > 100
 
 
 @every_route
