@@ -26,7 +26,7 @@ from tests.test_planner import GPUS
 from tests.test_wide_execution import assert_same_bits, layer_for, step
 
 pytestmark = [
-    pytest.mark.skipif(torch.__version__ < "2.7", reason="it compiles the reference route"),
+    pytest.mark.skipif(torch.__version__ < "2.8", reason="it compiles the reference route"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
 ]
 WAYS = [LIBRARY, STORED, UNSTORED, *WIDE_ROUTES]
