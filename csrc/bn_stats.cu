@@ -45,14 +45,15 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
     moments_kernel(const __grid_constant__ Sweep sweep, const void* y, Moments* partials,
                    const __grid_constant__ Normalization norm, const RunningUpdate update) {
   const Sweeper<T, kGeneral> sweeper(sweep);
-  wait_for_previous_kernel();
-  float pivots[kLanes<T>];
-  sweeper.sample(y, pivots);
   Moments moments[kLanes<T>];
-#pragma unroll
-  for (int lane = 0; lane < kLanes<T>; ++lane) moments[lane] = {0, pivots[lane], 0, 0};
   int uncounted = 0;  // Values in each lane's sums that its count lacks.
 
+  const auto start = [&] {
+    float pivots[kLanes<T>];
+    sweeper.sample(y, pivots);
+#pragma unroll
+    for (int lane = 0; lane < kLanes<T>; ++lane) moments[lane] = {0, pivots[lane], 0, 0};
+  };
   const auto add = [&](const Span<T>& span, float (&values)[kLanes<T>]) {
     if (!span.whole()) {  // The pivot adds nothing to the sums.
 #pragma unroll
@@ -77,7 +78,8 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
     uncounted = 0;
   };
 
-  sweeper.read_backwards(y, add, recenter);
+  wait_for_previous_kernel();
+  sweeper.read_backwards(y, start, add, recenter);
   sweeper.reduce(moments, MergeMoments{}, shared_as<ReductionSpace<T, Moments>>(),
                  [&](int64_t index, const Moments& total) {
                    if (sweep.partials() > 1) {

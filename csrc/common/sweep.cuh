@@ -230,68 +230,58 @@ class Sweeper {
       return unpack<T>(static_cast<const uint4*>(tensor)[span.vector], values);
     }
     const T* lanes = static_cast<const T*>(tensor) + uint64_t{span.vector} * kWidth;
+    if (kGeneral && steps_ > 0 && sweep_.by_plane) {
+      const float value = lanes[span.last - 1];
 #pragma unroll
-    for (int lane = 0; lane < kWidth; ++lane) {
-      const bool exists = kGeneral && steps_ > 0 && (sweep_.by_plane || span.has(lane));
-      values[lane] = exists ? lanes[min(max(lane, span.first), span.last - 1)] : T{};
+      for (float& lane : values) lane = value;
+    } else {
+      read_lanes(tensor, span, kGeneral && steps_ > 0, values);
     }
   }
 
-  // Calls `consume(span, values)` for each step, backwards, and `pause()` after every few. A pass
-  // that only reads one tensor has the registers to do without a ring and its second cursor: one
-  // batch loads while another is used.
-  template <class Consume, class Pause>
-  __device__ __forceinline__ void read_backwards(const void* tensor, Consume consume,
+  // Calls `start()`, then `consume(span, values)` for each step, backwards, and `pause()` after
+  // every few. A pass that only reads one tensor has the registers to do without a ring and its
+  // second cursor: warps take turns at loading a batch and using it.
+  template <class Start, class Consume, class Pause>
+  __device__ __forceinline__ void read_backwards(const void* tensor, Start start, Consume consume,
                                                  Pause pause) const {
-    constexpr int kBatch = 6;
-    struct Batch {
-      uint4 vectors[kBatch];
-      Cursor cursors[kBatch];
-    };
-    const uint4* const vectors = static_cast<const uint4*>(tensor);
-    Cursor cursor = cursor_at(max(steps_ - 1, 0));
-    const auto load = [&](Batch& batch, int count) {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        batch.cursors[i] = cursor;
-        if (i < count) batch.vectors[i] = __ldcg(vectors + cursor.vector);
-        advance<true>(cursor);
-      }
-    };
-    const auto use = [&](const Batch& batch, int count) {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (i >= count) break;
-        float values[kWidth];
-        unpack<T>(batch.vectors[i], values);
-        consume(span_at</*kMayEnd=*/false>(batch.cursors[i]), values);
-      }
-    };
+    constexpr int kBatch = 12;
+    uint4 vectors[kBatch];
+    Cursor cursors[kBatch], cursor = cursor_at(max(steps_ - 1, 0));
 
     // Only a last step can reach the tensor's end, and then it goes lane by lane.
     const Span<T> last = span_at(cursor);
     const bool by_lanes = kGeneral && steps_ > 0 && last.vector >= sweep_.last_vector;
     if (by_lanes) advance<true>(cursor);
     int left = steps_ - by_lanes;
-    Batch even, odd;
-    load(even, left);
-    if (by_lanes) {
-      float values[kWidth] = {};
+    const auto load = [&] {
 #pragma unroll
-      for (int lane = 0; lane < kWidth; ++lane) {
-        if (last.has(lane)) values[lane] = reinterpret_cast<const T*>(vectors + last.vector)[lane];
+      for (int i = 0; i < kBatch; ++i) {
+        cursors[i] = cursor;
+        if (i < left) vectors[i] = __ldcg(static_cast<const uint4*>(tensor) + cursor.vector);
+        advance<true>(cursor);
       }
+    };
+
+    float values[kWidth];
+    load();
+    start();
+    if (by_lanes) {
+      read_lanes(tensor, last, true, values);
       consume(last, values);
     }
-#pragma unroll 1
-    do {
-      load(odd, left - kBatch);
-      use(even, left);
-      load(even, left - 2 * kBatch);
-      use(odd, left - kBatch);
+    while (true) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (i >= left) break;
+        unpack<T>(vectors[i], values);
+        consume(span_at</*kMayEnd=*/false>(cursors[i]), values);
+      }
+      left -= kBatch;
+      load();
       pause();
-      left -= 2 * kBatch;
-    } while (left > 0);
+      if (left <= 0) return;
+    }
   }
 
   // Merges the lanes of each channel in a fixed order. A thread that keeps a channel calls
@@ -333,6 +323,15 @@ class Sweeper {
   }
 
  private:
+  // Lanes that are not the span's, or all unless `wanted`, get zeros.
+  __device__ __forceinline__ static void read_lanes(const void* tensor, const Span<T>& span,
+                                                    bool wanted, float (&values)[kWidth]) {
+    const T* lanes = static_cast<const T*>(tensor) + uint64_t{span.vector} * kWidth;
+#pragma unroll
+    for (int lane = 0; lane < kWidth; ++lane)
+      values[lane] = wanted && span.has(lane) ? lanes[lane] : T{};
+  }
+
   __device__ int own_column() const {
     return threadIdx.x - sweep_.width.divide(threadIdx.x) * sweep_.width.value;
   }
