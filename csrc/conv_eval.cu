@@ -10,13 +10,13 @@ struct EvalOptions {
   bool only_center;
 };
 
-template <class T, bool kWgmma, bool kChannelsLast>
-__global__ void __launch_bounds__(kThinThreads<kWgmma>, 1)
+template <class T, bool kWgmma, ThinPass kPass>
+__global__ void __launch_bounds__(kThinThreads<kWgmma, kPass>, 1)
     thin_eval_kernel(const __grid_constant__ ThinConv conv,
                      const __grid_constant__ Normalization norm, EvalOptions options) {
   extern __shared__ __align__(128) uint4 shared[];
-  ThinLoop<T, kWgmma> loop(conv, shared);
-  auto writer = loop.template writer<kChannelsLast>();
+  ThinLoop<T, kWgmma, kPass> loop(conv, shared);
+  auto writer = loop.writer();
 
   // A merge never writes the weights, and all that came before it is complete.
   if (!options.follows_merge) wait_for_previous_kernel();
@@ -24,26 +24,26 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma>, 1)
   if (options.follows_merge) wait_for_previous_kernel();
   loop.load_affines(norm, options.only_center);
 
-  loop.template run</*kBackwards=*/false>(
-      [&](const ThinChunk& chunk, Accumulators& y, const float (&unscale)[2]) {
-        const float sample_scale = sample_scale_of(norm, chunk);
+  loop.run([&](const ThinChunk& chunk, Accumulators& y, const float (&unscale)[2]) {
+    const float sample_scale = sample_scale_of(norm, chunk);
 #pragma unroll
-        for (int r = 0; r < 2; ++r) {
-          if (r >= loop.channels.per_thread) break;
-          const auto [mean, gain, shift] = loop.affine(r, sample_scale);
+    for (int r = 0; r < 2; ++r) {
+      if (r >= loop.channels.per_thread) break;
+      const auto [mean, gain, shift] = loop.affine(r, sample_scale);
 #pragma unroll
-          for (float& value : y[r]) value = fmaf(fmaf(value, unscale[r], -mean), gain, shift);
-          activate(norm, y[r]);
-        }
-        writer.write(chunk, y);
-      });
+      for (float& value : y[r]) value = fmaf(fmaf(value, unscale[r], -mean), gain, shift);
+      activate(norm, y[r]);
+    }
+    writer.write(chunk, y);
+  });
 }
 
 void launch_thin_eval(const Queue& queue, const ThinConv& conv, const Normalization& norm,
                       EvalOptions options) {
   with_thin_variant(conv, [&](auto element, auto wgmma, auto channels_last) {
-    launch_thin<thin_eval_kernel<decltype(element), wgmma(), channels_last()>>(queue, conv, norm,
-                                                                               options);
+    using T = decltype(element);
+    constexpr ThinPass kPass = forward_pass(/*writes=*/true, channels_last(), wgmma(), sizeof(T));
+    launch_thin<thin_eval_kernel<T, wgmma(), kPass>>(queue, conv, norm, options);
   });
 }
 

@@ -6,12 +6,12 @@ namespace fcb {
 namespace {
 
 // `partials` is [warpgroups of the grid's row][out_channels].
-template <class T, bool kWgmma, bool kStore, bool kChannelsLast>
-__global__ void __launch_bounds__(kThinThreads<kWgmma>, 1)
+template <class T, bool kWgmma, ThinPass kPass>
+__global__ void __launch_bounds__(kThinThreads<kWgmma, kPass>, 1)
     thin_moments_kernel(const __grid_constant__ ThinConv conv, Moments* partials) {
   extern __shared__ __align__(128) uint4 shared[];
-  ThinLoop<T, kWgmma> loop(conv, shared);
-  auto writer = loop.template writer<kChannelsLast>();
+  ThinLoop<T, kWgmma, kPass> loop(conv, shared);
+  auto writer = loop.writer();
   Moments moments[2] = {};
   const auto measure = [&](const ThinChunk& chunk, const Accumulators& y,
                            const float (&unscale)[2]) {
@@ -24,25 +24,24 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma>, 1)
 
   wait_for_previous_kernel();
   loop.prepare();
-  loop.template run</*kBackwards=*/!kStore>(
-      [&](const ThinChunk& chunk, Accumulators& y, const float (&unscale)[2]) {
-        if constexpr (kStore) {
+  loop.run([&](const ThinChunk& chunk, Accumulators& y, const float (&unscale)[2]) {
+    if constexpr (kPass != ThinPass::kMoments) {
       // The moments are those of y as it is stored, since that is what gets normalised.
 #pragma unroll
-          for (int i = 0; i < 2 * kPairs; ++i) {
-            if constexpr (kSplit<T>) {
-              y[0][i] *= unscale[0], y[1][i] *= unscale[1];
-            } else {
-              const float2 rounded = unpack_pair<T>(pack_pair<T>(y[0][i], y[1][i]));
-              y[0][i] = rounded.x, y[1][i] = rounded.y;
-            }
-          }
-          if (partials) measure(chunk, y, {1, 1});
-          writer.write(chunk, y);
+      for (int i = 0; i < 2 * kPairs; ++i) {
+        if constexpr (kSplit<T>) {
+          y[0][i] *= unscale[0], y[1][i] *= unscale[1];
         } else {
-          measure(chunk, y, unscale);
+          const float2 rounded = unpack_pair<T>(pack_pair<T>(y[0][i], y[1][i]));
+          y[0][i] = rounded.x, y[1][i] = rounded.y;
         }
-      });
+      }
+      if (partials) measure(chunk, y, {1, 1});
+      writer.write(chunk, y);
+    } else {
+      measure(chunk, y, unscale);
+    }
+  });
 
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
@@ -59,9 +58,10 @@ void launch_conv_store(const Queue& queue, const ThinConv& conv, Moments* partia
   with_thin_variant(conv, [&](auto element, auto wgmma, auto channels_last) {
     using T = decltype(element);
     if (conv.output) {
-      launch_thin<thin_moments_kernel<T, wgmma(), true, channels_last()>>(queue, conv, partials);
+      constexpr ThinPass kPass = forward_pass(/*writes=*/true, channels_last(), wgmma(), sizeof(T));
+      launch_thin<thin_moments_kernel<T, wgmma(), kPass>>(queue, conv, partials);
     } else {
-      launch_thin<thin_moments_kernel<T, wgmma(), false, false>>(queue, conv, partials);
+      launch_thin<thin_moments_kernel<T, wgmma(), ThinPass::kMoments>>(queue, conv, partials);
     }
   });
 }

@@ -247,18 +247,33 @@ struct ThinTiling {
   }
 };
 
-// Forward's kernels, and backward's two.
-enum class ThinPass : int32_t { kForward, kSums, kWeightGradient };
+// What becomes of a convolved chunk.
+enum class ThinPass : int32_t {
+  kMoments,  // Forward measures it,
+  kPixels,   // writes it in channels_last,
+  kPlanes,   // in NCHW,
+  kBursts,   // or in NCHW and aligned bursts.
+  kSums,     // Backward's first pass,
+  kWeightGradient,
+};
+
+// Bursts cost registers and instructions, and pay where memory sets the pace.
+FCB_HOST_DEVICE constexpr ThinPass forward_pass(bool writes, bool channels_last, bool wgmma,
+                                                int element_bytes) {
+  if (!writes) return ThinPass::kMoments;
+  if (channels_last) return ThinPass::kPixels;
+  return wgmma && element_bytes == 4 ? ThinPass::kBursts : ThinPass::kPlanes;
+}
 
 // As many as the registers allow: 128 a thread with four, 168 with three, 255 with two.
 FCB_HOST_DEVICE constexpr int most_warpgroups(ThinPass pass, bool wgmma) {
   if (pass == ThinPass::kWeightGradient) return 2;
-  return pass == ThinPass::kForward && wgmma ? ThinTiling::kMaxWarpgroups : 3;
+  return wgmma && pass <= ThinPass::kPlanes ? ThinTiling::kMaxWarpgroups : 3;
 }
 
-// Cells, one above the other, that a thread loads at once. Two warpgroups hide fewer waits.
+// Cells, one above the other, that a thread loads at once. Fewer warpgroups hide fewer waits.
 FCB_HOST_DEVICE constexpr int rows_in_flight(ThinPass pass) {
-  return pass == ThinPass::kWeightGradient ? 8 : 4;
+  return pass == ThinPass::kWeightGradient ? 8 : pass == ThinPass::kSums ? 6 : 4;
 }
 
 struct ThinConv {

@@ -118,7 +118,7 @@ void share_rows(int64_t strip_rows, Tiling& tiling) {
   tiling.longer_workers = strip_rows % tiling.partials();
 }
 
-void size_channel_tiles(const Problem& problem, int most_channels, bool writes, Tiling& tiling) {
+void size_channel_tiles(const Problem& problem, int most_channels, ThinPass pass, Tiling& tiling) {
   const int channels = problem.shape.out_channels;
   const int bytes = element_bytes(problem.dtype);
   tiling.channel_tiles = ceil_div(channels, most_channels);
@@ -133,7 +133,8 @@ void size_channel_tiles(const Problem& problem, int most_channels, bool writes, 
   tiling.staging_pitch = problem.channels_last ? tiling.tile_channels + kVectorBytes / bytes
                                                : kChunk + (bytes == 4 ? 8 : 24);
   const int staging_rows = problem.channels_last ? kChunk : 32;
-  tiling.staging_cells = writes ? staging_rows * tiling.staging_pitch * bytes / kVectorBytes : 0;
+  tiling.staging_cells =
+      pass == ThinPass::kMoments ? 0 : staging_rows * tiling.staging_pitch * bytes / kVectorBytes;
 }
 
 void size_strips(const ConvShape& shape, int most_width, Tiling& tiling) {
@@ -165,9 +166,11 @@ void size_tile(DType dtype, int rows, Tiling& tiling) {
 // The time is a soft maximum of a warpgroup's on its own and that of the multiprocessor's busiest
 // unit. The constants are fitted to an H100.
 double estimate_cycles(const Problem& problem, const DeviceFacts& device, ThinPass pass,
-                       bool writes, const Tiling& tiling) {
+                       const Tiling& tiling) {
   const ConvShape& shape = problem.shape;
   const int bytes = element_bytes(problem.dtype);
+  // Backward reads what a writing pass writes, at about the same cost.
+  const bool writes = pass != ThinPass::kMoments;
   const int64_t own_rows = tiling.worker_rows + (tiling.longer_workers > 0);
 
   // One warpgroup's work, from the way in which its rows fall into tiles.
@@ -211,18 +214,18 @@ double estimate_cycles(const Problem& problem, const DeviceFacts& device, ThinPa
 }
 
 // Replaces `best` if `conv` beats it with some height of its tiles.
-void try_tile_rows(const Problem& problem, const DeviceFacts& device, ThinPass pass, bool writes,
-                   ThinConv conv, std::optional<ThinChoice>& best) {
+void try_tile_rows(const Problem& problem, const DeviceFacts& device, ThinPass pass, ThinConv conv,
+                   std::optional<ThinChoice>& best) {
   for (int rows = 1; rows <= problem.shape.out_height; ++rows) {
     size_tile(problem.dtype, rows, conv.tiling);
     if (conv.tiling.shared_bytes() > device.shared_bytes) break;
-    const double cycles = estimate_cycles(problem, device, pass, writes, conv.tiling);
+    const double cycles = estimate_cycles(problem, device, pass, conv.tiling);
     if (!best || cycles < best->cycles) best = {conv, cycles};
   }
 }
 
 std::optional<ThinChoice> choose_tiling(const Problem& problem, const DeviceFacts& device,
-                                        ThinPass pass, bool writes) {
+                                        ThinPass pass) {
   const ConvShape& shape = problem.shape;
   ThinConv conv{problem.dtype, device.wgmma, problem.channels_last, narrow(shape)};
   Tiling& tiling = conv.tiling;
@@ -231,7 +234,7 @@ std::optional<ThinChoice> choose_tiling(const Problem& problem, const DeviceFact
   constexpr int kMaxWholeWidth = 4096;
   std::optional<ThinChoice> best;
   for (const int most_channels : {Tiling::kTileChannels, Tiling::kTileChannels / 2}) {
-    size_channel_tiles(problem, most_channels, writes, tiling);
+    size_channel_tiles(problem, most_channels, pass, tiling);
     for (const int most_width : {kMaxWholeWidth, kChunk, kChunk / 2, kChunk / 4}) {
       size_strips(shape, most_width, tiling);
       if (tiling.strips.value > 1 && most_width > kChunk) continue;
@@ -241,7 +244,7 @@ std::optional<ThinChoice> choose_tiling(const Problem& problem, const DeviceFact
         tiling.blocks = std::clamp<int64_t>(device.multiprocessors / tiling.channel_tiles, 1,
                                             ceil_div<int64_t>(strip_rows, tiling.warpgroups));
         share_rows(strip_rows, tiling);
-        try_tile_rows(problem, device, pass, writes, conv, best);
+        try_tile_rows(problem, device, pass, conv, best);
       }
     }
   }
@@ -292,25 +295,25 @@ void set_strides(ThinConv& conv, const Strides& input, const Strides& weight) {
 
 std::optional<ThinChoice> plan_thin(const Problem& problem, const DeviceFacts& device,
                                     bool writes) {
-  return choose_tiling(problem, device, ThinPass::kForward, writes);
+  const ThinPass pass =
+      forward_pass(writes, problem.channels_last, device.wgmma, element_bytes(problem.dtype));
+  return choose_tiling(problem, device, pass);
 }
 
-// Either pass reads what a writing convolution writes, at about the same cost.
 std::optional<ThinConv> plan_thin_backward(const Problem& problem, const DeviceFacts& device) {
   if (thin_obstacle(problem) || problem.has_residual || problem.dtype == DType::kFloat32 ||
       !problem.channels_last || problem.shape.out_channels % kSlots != 0 ||
       problem.values_per_channel() >= kIndexLimit) {
     return std::nullopt;
   }
-  auto choice = choose_tiling(problem, device, ThinPass::kSums, /*writes=*/true);
+  auto choice = choose_tiling(problem, device, ThinPass::kSums);
   if (!choice || !list_runs(choice->conv)) return std::nullopt;
 
   // Fewer warpgroups leave room for taller tiles.
   ThinConv& conv = choice->conv;
   conv.tiling.gradient_rows = conv.tiling.tile_rows;
   std::optional<ThinChoice> second;
-  try_tile_rows(problem, device, ThinPass::kWeightGradient, /*writes=*/true,
-                for_weight_gradient(conv), second);
+  try_tile_rows(problem, device, ThinPass::kWeightGradient, for_weight_gradient(conv), second);
   conv.tiling.gradient_rows = second->conv.tiling.tile_rows;
   return conv;
 }

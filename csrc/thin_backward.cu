@@ -44,9 +44,11 @@ __device__ __forceinline__ void differentiate(const Normalization& norm, const A
     }
   };
   // The commonest one gets code without branches, in which the pieces overlap.
-  if (norm.activation == Activation::kRelu)
-    return in_pieces([](auto function) { function(Relu{}); });
-  in_pieces([&](auto function) { with_activation(norm, function); });
+  if (norm.activation == Activation::kRelu) {
+    in_pieces([](auto function) { function(Relu{}); });
+  } else {
+    in_pieces([&](auto function) { with_activation(norm, function); });
+  }
 }
 
 template <class T, bool kWgmma>
@@ -62,21 +64,20 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma, ThinPass::kSums>, 1)
   wait_for_previous_kernel();
   loop.prepare();
   loop.load_affines(norm);
-  loop.template run</*kBackwards=*/false>(
-      [&](const ThinChunk& chunk, const Accumulators& y, auto&) {
-        const float sample_scale = sample_scale_of(norm, chunk);
-        const uint32_t mask = chunk.pixel_mask();
-        reader.read(backward.grad_output, chunk, [&](int r, const PackedRow& grad_output) {
-          const Affine affine = loop.affine(r, sample_scale);
-          float2 sums[2] = {};  // Two chains hide the adder's latency.
-          differentiate<T, 8>(norm, affine, y[r], grad_output, [&](int j, float2 d, float2 g) {
-            if (mask & 1u << 2 * j) sums[0] = {sums[0].x + g.x, fmaf(g.x, d.x, sums[0].y)};
-            if (mask & 2u << 2 * j) sums[1] = {sums[1].x + g.y, fmaf(g.y, d.y, sums[1].y)};
-          });
-          totals[r].x = fmaf(sums[0].x + sums[1].x, sample_scale, totals[r].x);
-          totals[r].y = fmaf(sums[0].y + sums[1].y, sample_scale, totals[r].y);
-        });
+  loop.run([&](const ThinChunk& chunk, const Accumulators& y, auto&) {
+    const float sample_scale = sample_scale_of(norm, chunk);
+    const uint32_t mask = chunk.pixel_mask();
+    reader.read(backward.grad_output, chunk, [&](int r, const PackedRow& grad_output) {
+      const Affine affine = loop.affine(r, sample_scale);
+      float2 sums[2] = {};  // Two chains hide the adder's latency.
+      differentiate<T, 8>(norm, affine, y[r], grad_output, [&](int j, float2 d, float2 g) {
+        if (mask & 1u << 2 * j) sums[0] = {sums[0].x + g.x, fmaf(g.x, d.x, sums[0].y)};
+        if (mask & 2u << 2 * j) sums[1] = {sums[1].x + g.y, fmaf(g.y, d.y, sums[1].y)};
       });
+      totals[r].x = fmaf(sums[0].x + sums[1].x, sample_scale, totals[r].x);
+      totals[r].y = fmaf(sums[0].y + sums[1].y, sample_scale, totals[r].y);
+    });
+  });
 
   // The sums follow the corrections in the workspace.
   float2* partials = static_cast<float2*>(backward.workspace) +
@@ -102,35 +103,40 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma, ThinPass::kWeightGradient
   auto reader = loop.reader();
   WeightGradient<T, kWgmma> gradient(conv.tiling, partials, loop.worker());
 
-  wait_for_previous_kernel();
+  // Batch statistics put the first pass before this one, so the weights are complete.
+  if (!backward.batch_statistics) wait_for_previous_kernel();
+  loop.prepare();
+  if (backward.batch_statistics) wait_for_previous_kernel();
   float2* const corrections = loop.header().corrections;
   if (threadIdx.x < ThinTiling::kTileChannels) {
     const auto* merged = static_cast<const float2*>(backward.workspace) + loop.channels.first;
     const bool corrects = backward.batch_statistics && threadIdx.x < loop.channels.count;
     corrections[threadIdx.x] = corrects ? merged[threadIdx.x] : float2{};
   }
-  loop.prepare();
   loop.load_affines(norm);
-  loop.template run</*kBackwards=*/false>(
-      [&](const ThinChunk& chunk, const Accumulators& y, auto&) {
-        const float sample_scale = sample_scale_of(norm, chunk);
-        PackedChunk grad_y = {};
-        reader.read(backward.grad_output, chunk, [&](int r, const PackedRow& grad_output) {
-          const Affine affine = loop.affine(r, sample_scale);
-          const float2 correction = corrections[loop.channels.in_block(r)];
-          const auto correct = [&](float d, float g) {
-            const float value = fmaf(affine.gain, g, -correction.x);
-            // Without batch statistics, an infinite d must not meet the zero.
-            return backward.batch_statistics ? fmaf(-correction.y, d, value) : value;
-          };
-          differentiate<T, kWgmma ? 8 : 4>(
-              norm, affine, y[r], grad_output, [&](int j, float2 d, float2 g) {
-                grad_y[r][j] = pack_pair<T>(correct(d.x, g.x), correct(d.y, g.y));
-              });
-        });
-        keep_pixels(chunk, grad_y);
-        gradient.add(chunk, grad_y);
-      });
+  loop.run([&](const ThinChunk& chunk, const Accumulators& y, auto&) {
+    const float sample_scale = sample_scale_of(norm, chunk);
+    PackedChunk grad_y;
+    reader.read(backward.grad_output, chunk, [&](int r, const PackedRow& grad_output) {
+      const Affine affine = loop.affine(r, sample_scale);
+      const float2 correction = corrections[loop.channels.in_block(r)];
+      const auto correct = [&](float d, float g) {
+        const float value = fmaf(affine.gain, g, -correction.x);
+        // Without batch statistics, an infinite d must not meet the zero.
+        return backward.batch_statistics ? fmaf(-correction.y, d, value) : value;
+      };
+      differentiate<T, kWgmma ? 8 : 4>(
+          norm, affine, y[r], grad_output, [&](int j, float2 d, float2 g) {
+            grad_y[r][j] = pack_pair<T>(correct(d.x, g.x), correct(d.y, g.y));
+          });
+    });
+    if (loop.channels.per_thread == 1) {
+#pragma unroll
+      for (uint32_t& word : grad_y[1]) word = 0;
+    }
+    keep_pixels(chunk, grad_y);
+    gradient.add(chunk, grad_y);
+  });
   gradient.flush();
 }
 

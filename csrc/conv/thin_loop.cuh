@@ -6,7 +6,7 @@
 // what a filter tap sees of 128 consecutive outputs is 128 consecutive cells at a fixed offset: the
 // tensor cores read them in place, and there is no im2col.
 //
-//   shared memory:  header | weights | for each warpgroup: input tile, output staging | maps
+//   shared memory:  header | weights | for each warpgroup: input tile, staging | maps
 //
 // A block holds the weights of up to 64 output channels. Its warpgroups share nothing else: each
 // walks its own range of output rows, staging a tile, then multiplying and handing over one chunk
@@ -22,14 +22,14 @@
 
 namespace fcb {
 
-template <bool kWgmma, ThinPass kPass = ThinPass::kForward>
+template <bool kWgmma, ThinPass kPass>
 constexpr int kThinThreads = most_warpgroups(kPass, kWgmma) * kWarpgroupThreads;
 
-template <class T, bool kWgmma, ThinPass kPass = ThinPass::kForward>
+template <class T, bool kWgmma, ThinPass kPass>
 class ThinLoop {
  public:
   __device__ ThinLoop(const ThinConv& conv, uint4* shared)
-      : channels(conv, kPass == ThinPass::kForward ? 1 : kTransposedGap),
+      : channels(conv, kPass >= ThinPass::kSums ? kTransposedGap : 1),
         conv_(conv),
         header_(*reinterpret_cast<ThinHeader*>(shared)),
         weights_(shared + ThinTiling::kHeaderBytes / kVectorBytes),
@@ -41,12 +41,11 @@ class ThinLoop {
 
   __device__ PixelReader<T> reader() const { return {conv_, channels, staging(), warpgroup_}; }
 
-  template <bool kChannelsLast>
   __device__ auto writer() const {
-    if constexpr (kChannelsLast) {
+    if constexpr (kPass == ThinPass::kPixels) {
       return PixelWriter<T>(conv_, channels, staging(), warpgroup_);
     } else {
-      return PlaneWriter<T>(conv_, channels, staging());
+      return PlaneWriter<T, kPass == ThinPass::kBursts>(conv_, channels, staging());
     }
   }
 
@@ -80,16 +79,15 @@ class ThinLoop {
   }
 
   // Calls `epilogue(chunk, accumulators, unscale)` for each chunk, where the thread's channel r has
-  // y = accumulators[r][...] * unscale[r]. An epilogue that writes nothing may take the tiles
-  // backwards, which leaves in the L2 cache what the next kernel reads first.
-  template <bool kBackwards, class Epilogue>
+  // y = accumulators[r][...] * unscale[r].
+  template <class Epilogue>
   __device__ __forceinline__ void run(Epilogue epilogue) const {
     const ThinTiling& tiling = conv_.tiling;
     const int height = conv_.shape.out_height, width = conv_.shape.out_width;
     InputStager<T, kPass> stager(conv_, header_, tile_, warpgroup_);
 
     for (int done = 0; done < own_rows();) {
-      const ThinTile tile = tile_after<kBackwards>(done);
+      const ThinTile tile = tile_after(done);
       const int run_start = max(tile.row - done, 0) * width;
       done += tile.rows;
 
@@ -137,13 +135,15 @@ class ThinLoop {
   const ThinChannels channels;
 
  private:
+  // Taking the tiles backwards leaves in the L2 cache what the next kernel reads first.
+  static constexpr bool kBackwards = kPass == ThinPass::kMoments;
+
   // The first workers take one row more than the others.
   __device__ int own_rows() const {
     return conv_.tiling.worker_rows + (worker() < conv_.tiling.longer_workers);
   }
 
   // The worker's next tile, once it is through with `done` of its rows.
-  template <bool kBackwards>
   __device__ __forceinline__ ThinTile tile_after(int done) const {
     const ThinTiling& tiling = conv_.tiling;
     const int height = tiling.height.value, left = own_rows() - done;
@@ -155,9 +155,9 @@ class ThinLoop {
     ThinTile tile;
     tile.sample = tiling.strips.divide(strip);
     tile.rows = min(min(tiling.tile_rows, left), kBackwards ? row + 1 : height - row);
-    // Warpgroups that start together would all load at once, then all multiply. Where writing does
-    // not set the pace, first tiles of different heights put them out of step.
-    if (kBackwards && done == 0 && left >= 2 * tiling.tile_rows) {
+    // Warpgroups that start together would all load at once, then all multiply. Where the tensor
+    // cores set the pace, first tiles of different heights put them out of step.
+    if (kPass == ThinPass::kMoments && kSplit<T> && done == 0 && left >= 2 * tiling.tile_rows) {
       tile.rows =
           min(tile.rows, ceil_div(tiling.tile_rows * (warpgroup_ + 1), ThinTiling::kMaxWarpgroups));
     }

@@ -64,7 +64,8 @@ __device__ __forceinline__ void multiply_mma(const ThinTiling& tiling, const uin
     cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(row), words[0],
                                   words[1], words[2], words[3]);
   };
-  const int warp = threadIdx.x / 32 % 4, matrix = threadIdx.x % 32 / 8, row = threadIdx.x % 8;
+  const uint32_t thread = fresh_thread_index();
+  const int warp = thread / 32 % 4, matrix = thread % 32 / 8, row = thread % 8;
   weights += (2 * warp + matrix % 2) * core_pitch(tiling) + row;
   input += matrix / 2 * 8 + row;
 
@@ -125,7 +126,8 @@ __device__ __forceinline__ void multiply_plainly(const ThinConv& conv, const Thi
   for (int i = 0; i < 2 * kLength; ++i) y[i / kLength][i % kLength] = 0;
 #pragma unroll 1
   for (int i = 0; i < 2 * kLength; ++i) {
-    const int position = first_position + i % kLength / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+    const int position =
+        first_position + i % kLength / 2 * 8 + fresh_thread_index() % 4 * 2 + i % 2;
     const int row = conv.tiling.pitch.divide(position);
     const int column = position - row * conv.tiling.pitch.value;
     float value = 0;

@@ -1,8 +1,7 @@
-// Reads chunks of a 16-bit channels_last tensor of the output's shape into the accumulators'
-// layout.
+// Reads chunks of a 16-bit channels_last tensor of the output's shape, in the order of y.
 //
 // The warpgroup copies [pixel][channel] into its staging area, and ldmatrix transposes. Once a
-// chunk is in registers, the copy of the one that most likely comes next starts.
+// chunk is used, the copy of the one that most likely comes next starts.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -36,8 +35,7 @@ __device__ __forceinline__ void keep_pixels(const ThinChunk& chunk, PackedChunk&
   }
 }
 
-// Each lane names one 16-byte row of four 8 x 8 matrices, and gets two elements of a column of
-// each.
+// Each lane names a row of one of four 8 x 8 matrices, and gets two elements of a column of each.
 __device__ __forceinline__ void load_transposed(const void* row, uint32_t* words) {
   cute::SM75_U16x8_LDSM_T::copy(*static_cast<const cute::uint128_t*>(row), words[0], words[1],
                                 words[2], words[3]);
@@ -72,8 +70,8 @@ class PixelReader {
     use(0, words);
     if (channels_.per_thread == 2) transpose(chunk, 1, words);
     sync_warpgroup(warpgroup_);  // Every warp has read them.
-    fetch(tensor, pixel + step);
     if (channels_.per_thread == 2) use(1, words);
+    fetch(tensor, pixel + step);  // Before `use`, it would hold up the registers of its addresses.
   }
 
  private:
@@ -94,9 +92,9 @@ class PixelReader {
     T* to = staging_ + pixel * tiling.staging_pitch + channel;
 #pragma unroll
     for (int k = 0; k < kChunk; k += kStride) {
-      if (pixel + k < count && channel < channels_.count) copy_vector_async(to, from);
-      if (pixel + k < count && channel + kHalf < channels_.count)
-        copy_vector_async(to + kHalf, from + kHalf);
+      const int channels = pixel + k < count ? channels_.count : 0;
+      if (channel < channels) copy_vector_async(to, from);
+      if (channel + kHalf < channels) copy_vector_async(to + kHalf, from + kHalf);
       from += kStride * shape.out_channels, to += kStride * tiling.staging_pitch;
     }
     commit_async_copies();

@@ -4,13 +4,16 @@
 // each end of each run, writing takes half as long again. So the four lanes that hold a channel
 // stage its run, the warp sends the whole sectors of its eight runs, and the lanes carry the last,
 // unfinished sector into the next chunk. Warps need not wait for each other.
+//
+// An H100 writes another 7% faster if the sectors of each aligned 256 bytes arrive together. With
+// `kBursts`, those of a run's last, unfinished burst wait in registers for the next chunk.
 #pragma once
 
 #include "conv/thin_chunk.cuh"
 
 namespace fcb {
 
-template <class T>
+template <class T, bool kBursts>
 class PlaneWriter {
  public:
   __device__ PlaneWriter(const ThinConv& conv, const ThinChannels& channels, uint4* staging)
@@ -47,6 +50,11 @@ class PlaneWriter {
 
  private:
   static constexpr int kBytes = sizeof(T);
+  // A line is what one store of a run covers: a burst, or else a cache line.
+  static constexpr int kLineBytes = kBursts ? 256 : 128;
+  static constexpr int kLines = ThinTiling::kChunk * kBytes / kLineBytes + 1;
+  static constexpr int kRunLanes = kLineBytes / kVectorBytes;
+  static constexpr int kTurns = 8 * kRunLanes / 32;  // That a warp takes over its eight runs.
 
   // A channel's part of a chunk in NCHW. It is staged in a row that starts on a sector of the
   // output, and offsets count bytes from there.
@@ -76,30 +84,42 @@ class PlaneWriter {
             chunk.count * kBytes, chunk.earlier * kBytes};
   }
 
-  // Eight lanes to a run, and each of their stores to one cache line.
+  // Offsets below zero lie in the sectors that waited.
   __device__ __forceinline__ void send_whole_sectors(const ThinChunk& chunk, uint32_t thread,
-                                                     int r) const {
-    constexpr int kLineBytes = 128, kLines = ThinTiling::kChunk * kBytes / kLineBytes + 1;
-#pragma unroll 1
-    for (int half = 0; half < 2; ++half) {
-      const int quad = thread / 32 * 8 + half * 4 + thread % 32 / 8;
+                                                     int r) {
+#pragma unroll(kBursts ? kTurns : 1)
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int quad = thread / 32 * 8 + (turn * 32 + thread % 32) / kRunLanes;
       const Run run = run_of(chunk, quad, r);
-      const int first = thread % 8 * kVectorBytes - (run.address & (kLineBytes - kSectorBytes));
-      const int end = quad * channels_.per_thread + r < channels_.count ? run.whole_end() : 0;
+      const int line_start = -static_cast<int>(run.address & (kLineBytes - kSectorBytes));
+      const int finished = (run.end() - line_start) & -kLineBytes;  // Bytes of whole lines.
+      const int first = line_start + thread % kRunLanes * kVectorBytes;
+      const int begin = kBursts
+                            ? (run.first() - run.earlier_bytes + kSectorBytes - 1) & -kSectorBytes
+                            : run.whole_begin();
+      int end = kBursts && !chunk.ends_run ? line_start + finished : run.whole_end();
+      if (quad * channels_.per_thread + r >= channels_.count) end = line_start;
       const auto wanted = [&](int line) {
-        return first + line * kLineBytes < end && (line > 0 || first >= run.whole_begin());
+        return first + line * kLineBytes < end && (line > 0 || first >= begin);
       };
+      const auto staged = [&](int offset) {
+        return *reinterpret_cast<const uint4*>(run.row + offset);
+      };
+
       uint4 vectors[kLines];
+      if constexpr (kBursts) vectors[0] = waiting_[r][turn];
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
-        if (wanted(line)) {
-          vectors[line] = *reinterpret_cast<const uint4*>(run.row + first + line * kLineBytes);
-        }
+        if (line > 0 ? wanted(line) : first >= 0) vectors[line] = staged(first + line * kLineBytes);
       }
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
         uint4* to = reinterpret_cast<uint4*>(run.output() + first + line * kLineBytes);
         if (wanted(line)) __stcs(to, vectors[line]);
+      }
+      if constexpr (kBursts) {
+        const int last = first + finished;
+        waiting_[r][turn] = last >= 0 && last < run.whole_end() ? staged(last) : vectors[0];
       }
     }
   }
@@ -122,7 +142,8 @@ class PlaneWriter {
   const ThinConv& conv_;
   const ThinChannels& channels_;
   T* const staging_;
-  uint2 carry_[2] = {};  // This lane's quarter of each channel's unfinished sector.
+  uint2 carry_[2] = {};            // This lane's quarter of each channel's unfinished sector,
+  uint4 waiting_[2][kTurns] = {};  // and its vector of each unfinished burst that it sends.
 };
 
 }  // namespace fcb
