@@ -101,6 +101,8 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma, ThinPass::kWeightGradient
   const Normalization& norm = backward.norm;
   ThinLoop<T, kWgmma, ThinPass::kWeightGradient> loop(conv, shared);
   auto reader = loop.reader();
+  // The most that does not spill.
+  constexpr int kPiece = kWgmma && std::is_same_v<T, __nv_bfloat16> ? 8 : 4;
   WeightGradient<T, kWgmma> gradient(conv.tiling, partials, loop.worker());
 
   // Batch statistics put the first pass before this one, so the weights are complete.
@@ -125,10 +127,9 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma, ThinPass::kWeightGradient
         // Without batch statistics, an infinite d must not meet the zero.
         return backward.batch_statistics ? fmaf(-correction.y, d, value) : value;
       };
-      differentiate<T, kWgmma ? 8 : 4>(
-          norm, affine, y[r], grad_output, [&](int j, float2 d, float2 g) {
-            grad_y[r][j] = pack_pair<T>(correct(d.x, g.x), correct(d.y, g.y));
-          });
+      differentiate<T, kPiece>(norm, affine, y[r], grad_output, [&](int j, float2 d, float2 g) {
+        grad_y[r][j] = pack_pair<T>(correct(d.x, g.x), correct(d.y, g.y));
+      });
     });
     if (loop.channels.per_thread == 1) {
 #pragma unroll
