@@ -161,7 +161,8 @@ def _plan_example(
 
 def most_mask_bytes(route: str, shape: Sequence[int], options: Options) -> int:
     """A bound on the planner's mask for an output of symbolic size. The operators check it."""
-    batch, channels, image = shape[0], shape[1], math.prod(shape[2:])
+    batch, channels, *sides = shape
+    image: int = math.prod(sides)
     if route == "gram":  # A bit for each element of whole boxes of 64 x 64.
         return (batch * image + 63) * ((channels + 63) // 64 * 8)
     # A pass walks whole rows of up to 8 pixels, or 8 samples in NCHW, and takes a byte for each 16.
@@ -186,10 +187,10 @@ class _Operators(torch.autograd.Function):
         input, weight, _, bn_weight, bn_bias, _ = differentiable
         sample_scale, *_, scale, slope, _, _, _, decision = others
         operator = _ops.train if options.training else _ops.infer
-        output: Tensor
-        output, y, trace, statistics = operator(*differentiable, *others)
-        y = y if kernels.route == "stored" else None
-        trace = None if kernels.trace == "none" else trace
+        results: Sequence[Tensor] = operator(*differentiable, *others)
+        output, statistics = results[0], results[3]
+        y = results[1] if kernels.route == "stored" else None
+        trace = None if kernels.trace == "none" else results[2]
         ctx.save_for_backward(input, weight, bn_weight, bn_bias, sample_scale, y, trace, statistics)
         ctx.settings = (scale, slope, decision, options, kernels.masks_residual)
         return output

@@ -43,7 +43,7 @@ class WithReferenceBackward(torch.autograd.Function):
             rstd = (a["running_var"] + a["eps"]).rsqrt()
             frozen = torch.stack([a["running_mean"] - a["bias"].detach(), rstd], dim=1)
         layer = _reference_backward.Layer(
-            *(a["input"], a["weight"], Geometry(a["stride"], (0, 0), (1, 1), False)),
+            *(a["input"], a["weight"], Geometry(a["stride"], (0, 0), (1, 1), 1, False)),
             *(a["bias"], a["bn_weight"], a["bn_bias"], frozen, a["eps"], a["scale"]),
             *(_activations.parse(a["activation"]), True, None),
         )
