@@ -136,7 +136,8 @@ Choice<DenseConv> plan_dense_forward(const Plan& plan, Route route) {
 
 void enter_dense(Plan& plan, const Costs& costs, Contest& contest) {
   const Problem& problem = plan.problem;
-  if (const char* obstacle = dense_obstacle(problem, plan.device)) return contest.rule_out(obstacle);
+  if (const char* obstacle = dense_obstacle(problem, plan.device))
+    return contest.rule_out(obstacle);
   contest.enter(Route::kFolded, Family::kDense, folding_obstacle(problem, Family::kDense),
                 plan_dense_forward(plan, Route::kFolded).cycles, kFoldsReason);
   contest.enter(Route::kStored, Family::kDense, nullptr,
@@ -153,7 +154,8 @@ void enter_gram(Plan& plan, Contest& contest) {
     plan.gram = gram.conv;
     cycles = gram.cycles + plan_dense_forward(plan, Route::kGram).cycles;
     // With so few pixels, W S would take more memory until backward than y.
-    if (plan.problem.values_per_channel() < 4 * plan.problem.shape.in_channels) cycles = kLastResort;
+    if (plan.problem.values_per_channel() < 4 * plan.problem.shape.in_channels)
+      cycles = kLastResort;
   }
   contest.enter(Route::kGram, Family::kDense, obstacle, cycles,
                 "1x1: the statistics of y follow from those of the input, so y is never written");
