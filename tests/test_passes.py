@@ -144,6 +144,7 @@ def test_without_cudnn_the_output_has_conv2ds_format(kernel_route):
         oracle.check(Layer(layout="nhwc"), kernel_route)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("width, stride", [(24, 1), (12, 2), (56, 1)])
 def test_groups_padded_for_cudnn(width, stride, autocast):
