@@ -51,7 +51,7 @@ def _plan_for(module: nn.MaxPool2d, input: Any) -> _Pool | None:
     kernel, stride, padding, dilation = pairs = tuple(map(_pair, sizes))
     if None in pairs or dilation != (1, 1) or input.layout != torch.strided:
         return None
-    layout = Layout(input.shape, input.stride(), input.dtype)
+    layout = Layout(tuple(input.shape), input.stride(), input.dtype)
     return _plan(layout, input.get_device(), kernel, stride, padding)
 
 

@@ -43,6 +43,7 @@ class Guards:
         """Guards and poisons what the package allocates."""
 
         def allocate(shape, strides, dtype):
+            assert type(shape) is type(strides) is tuple  # The real one refuses a torch.Size.
             return self.empty(shape, strides, dtype, "cuda")
 
         with allocating_with(allocate):

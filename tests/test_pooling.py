@@ -90,7 +90,13 @@ def test_fuse_takes_the_pool_behind_a_layer_until_it_gets_a_hook(device):
         model[3].stride = 3
     with mock.patch.object(_pooling, "_plan_for", wraps=_pooling._plan_for) as asked:
         with launches() as launch:
-            torch.testing.assert_close(fused(input), plain(input))
+            outputs = fused(input), plain(input)
+        gradients = [
+            torch.autograd.grad(output.sin().sum(), model[1].weight)
+            for output, model in zip(outputs, (fused, plain), strict=True)
+        ]
+        torch.testing.assert_close(*outputs)
+        torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
         assert asked.call_count == 1 and launch.called == (device == "cuda")
         fused[3].register_forward_hook(lambda module, inputs, output: -output)
         torch.testing.assert_close(fused(input), -plain(input))
