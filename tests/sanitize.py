@@ -1,5 +1,6 @@
 """Runs every kernel on small, awkward shapes. It is the program to give compute-sanitizer."""
 
+import argparse
 import itertools
 
 import torch
@@ -52,8 +53,8 @@ def run(layer, route, poison=False):
         torch.autograd.grad(output, list(leaves(arguments).values()), torch.randn_like(output))
 
 
-def run_16_bit_kernels(dtype):
-    for route in WIDE_ROUTES:
+def run_16_bit_kernels(dtype, routes):
+    for route in routes:
         kind = "gram" if route.name == "gram" else route.family
         wanted = dict(requires_grad=("bn_weight",)) if kind == "dense" else {}
         for options in WIDE[kind]:
@@ -63,6 +64,10 @@ def run_16_bit_kernels(dtype):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--no-dense", action="store_true", help="skip the kernels that use TMA")
+    skipped = "dense" if parser.parse_args().no_dense else None
+    wide_routes = [route for route in WIDE_ROUTES if route.family != skipped]
     for dtype, layout in itertools.product(DTYPES, ["nchw", "nhwc"]):
         for options in PASSES:
             run(Layer(out_channels=None, dtype=dtype, layout=layout, **options), LIBRARY)
@@ -73,7 +78,7 @@ def main():
                 run(Layer(**options, **common), route)
             run(Layer(**common), route, poison=True)
     for dtype in HALF_DTYPES:
-        run_16_bit_kernels(dtype)
+        run_16_bit_kernels(dtype, wide_routes)
     for dtype in DTYPES:
         image = torch.randn(3, 9, 10, 24, device="cuda", dtype=dtype).movedim(-1, 1)
         _pooling.max_pool(nn.MaxPool2d(3, 2, 1), image.requires_grad_()).sum().backward()
