@@ -89,8 +89,9 @@ def check_everything(device):
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
     check_data_parallel(device)
-    for fuse_first in (True, False):
-        check_fully_shard(device, fuse_first)
+    if device == "cuda" or hasattr(torch.cpu.Stream, "record_event"):  # FSDP2 needs it.
+        for fuse_first in (True, False):
+            check_fully_shard(device, fuse_first)
     for sizes in ([2, 2, 2], [1, 3, 0]):
         check_sync_batch_norm(device, sizes)
     check_uneven_ranks(device, None)
