@@ -5,7 +5,7 @@ import statistics
 import torch
 
 from benchmarks.layer import NCHW, Instance, Layer
-from benchmarks.table import Row, show
+from benchmarks.table import Row, Tables, measure_each
 from benchmarks.timing import wall_time
 
 LAYERS = [Layer((2, channels, 8, 8), 32, 3, activation="relu") for channels in (3, 32)]
@@ -27,6 +27,6 @@ def measure(layer: Layer, training: bool) -> Row:
     }
 
 
-def run() -> dict[str, list[Row]]:
-    rows = (measure(layer, training) for training in (True, False) for layer in LAYERS)
-    return {"host": show("Host time per call; microseconds", rows)}
+def run() -> Tables:
+    cases = [(layer, training) for training in (True, False) for layer in LAYERS]
+    return {"host": measure_each("Host time per call; microseconds", measure, cases)}

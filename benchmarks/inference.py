@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 
 from benchmarks.layer import NHWC, Instance, Layer
-from benchmarks.networks import groups_of, read_networks, total
-from benchmarks.table import Row, show
+from benchmarks.networks import distinct_layers, groups_of, read_networks, total
+from benchmarks.table import Row, Tables, measure_each, show
 from benchmarks.timing import Step, gpu_time
 
 
@@ -52,9 +52,9 @@ def summarize(networks: dict[str, Counter[Layer]], rows: list[Row]) -> Iterator[
         }
 
 
-def run(names: list[str] | None) -> dict[str, list[Row]]:
+def run(names: list[str] | None) -> Tables:
     networks = read_networks(names)
-    layers = {layer: None for counts in networks.values() for layer in counts}
-    rows = show("Layers, bfloat16 channels_last, inference; microseconds", map(measure, layers))
+    cases = [(layer,) for layer in distinct_layers(networks)]
+    rows = measure_each("Layers, bfloat16 channels_last, inference; microseconds", measure, cases)
     sums = show("Networks, inference; milliseconds", summarize(networks, rows))
     return {"layers": rows, "summed": sums}

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.layer import NCHW, NHWC, Instance, Layer
-from benchmarks.table import Row, show
+from benchmarks.table import Row, Tables, measure_each, show
 from benchmarks.timing import gpu_time
 
 SETTINGS = {"bfloat16 channels_last": (torch.bfloat16, NHWC), "float32 NCHW": (torch.float32, NCHW)}
@@ -86,7 +86,9 @@ def summarize(networks: dict[str, Counter[Layer]], rows: list[Row]) -> Iterator[
         }
 
 
-def distinct_layers(networks: dict[str, Counter[Layer]], compile_every: int) -> dict[Layer, bool]:
+def distinct_layers(
+    networks: dict[str, Counter[Layer]], compile_every: int = 0
+) -> dict[Layer, bool]:
     """Each layer once, and whether torch.compile is timed on it."""
     layers: dict[Layer, bool] = defaultdict(bool)
     for counts in networks.values():
@@ -95,13 +97,14 @@ def distinct_layers(networks: dict[str, Counter[Layer]], compile_every: int) -> 
     return layers
 
 
-def run(names: list[str] | None, compile_every: int) -> dict[str, list[Row]]:
+def run(names: list[str] | None, compile_every: int) -> Tables:
     networks = read_networks(names)
     results = {}
     for setting, (dtype, _) in SETTINGS.items():
         layers = distinct_layers(networks, compile_every if dtype == torch.bfloat16 else 0)
-        rows = (measure(layer, setting, compiled) for layer, compiled in layers.items())
-        results[setting] = show(f"Layers, {setting}, forward plus backward; microseconds", rows)
+        cases = [(layer, setting, compiled) for layer, compiled in layers.items()]
+        title = f"Layers, {setting}, forward plus backward; microseconds"
+        results[setting] = measure_each(title, measure, cases)
         sums = summarize(networks, results[setting])
         results[f"{setting}, summed"] = show(f"Networks, {setting}; milliseconds", sums)
     return results

@@ -1,11 +1,13 @@
 """Each BatchNorm pass, as a share of the copy bandwidth."""
 
+import statistics
+
 import torch
 
 import fused_conv_bn
 from benchmarks.layer import NCHW, NHWC
-from benchmarks.table import Row, show
-from benchmarks.timing import copy_bandwidth, kernel_times
+from benchmarks.table import Row, Tables, measure_each
+from benchmarks.timing import copy_bandwidth, kernel_spans
 
 # (size in bfloat16, activation, residual). In float32 the batch is half as large.
 TENSORS = [
@@ -25,8 +27,9 @@ def measure(
     activation: str | None,
     has_residual: bool,
     dtype: torch.dtype,
-    layout: torch.memory_format,
+    channels_last: bool,
 ) -> Row:
+    layout = NHWC if channels_last else NCHW
     size = (size[0] * 2 // dtype.itemsize, *size[1:])
     input = torch.randn(size, device="cuda", dtype=dtype).to(memory_format=layout)
     residual = torch.randn_like(input) if has_residual else None
@@ -43,12 +46,12 @@ def measure(
         unrelated.max()
         torch.autograd.grad(output, leaves, grad_output)
 
-    times = kernel_times(step)
+    times = {name: statistics.median(spans) for name, spans in kernel_spans(step, 8).items()}
     tensors = {"moments": 1, "apply": 2 + has_residual, "sums": 2, "gradient": 3 + has_residual}
     row: Row = {
         "tensor": f"{'x'.join(map(str, size))} {activation or ''}{' +r' * has_residual}",
         "dtype": str(dtype).removeprefix("torch."),
-        "layout": "NCHW" if layout == NCHW else "NHWC",
+        "layout": "NHWC" if channels_last else "NCHW",
         "MB": input.nbytes / 1e6,
     }
     for name, count in tensors.items():
@@ -57,11 +60,12 @@ def measure(
     return row
 
 
-def run() -> dict[str, list[Row]]:
-    rows = (
-        measure(*tensor, dtype, layout)
+def run() -> Tables:
+    cases = [
+        (*tensor, dtype, channels_last)
         for dtype in (torch.bfloat16, torch.float32)
-        for layout in (NHWC, NCHW)
+        for channels_last in (True, False)
         for tensor in TENSORS
-    )
-    return {"passes": show("BatchNorm passes; per cent of the copy bandwidth", rows)}
+    ]
+    title = "BatchNorm passes; per cent of the copy bandwidth"
+    return {"passes": measure_each(title, measure, cases)}

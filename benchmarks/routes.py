@@ -1,13 +1,11 @@
 """Each layer on every route that can serve it, beside the planner's choice."""
 
-from collections.abc import Iterator
-
 import torch
 
 import fused_conv_bn
 from benchmarks.layer import NHWC, Instance, Layer
-from benchmarks.networks import read_networks
-from benchmarks.table import Row, show
+from benchmarks.networks import distinct_layers, read_networks
+from benchmarks.table import Row, Tables, measure_each
 from benchmarks.timing import gpu_time
 
 ROUTES = ("folded", "recomputed", "gram", "stored", "library")
@@ -38,10 +36,7 @@ def measure(layer: Layer, training: bool) -> Row:
     }
 
 
-def run(names: list[str] | None) -> dict[str, list[Row]]:
-    layers = {layer: None for counts in read_networks(names).values() for layer in counts}
-
-    def rows() -> Iterator[Row]:
-        return (measure(layer, training) for layer in layers for training in (True, False))
-
-    return {"routes": show("Routes, bfloat16 channels_last; microseconds", rows())}
+def run(names: list[str] | None) -> Tables:
+    layers = distinct_layers(read_networks(names))
+    cases = [(layer, training) for layer in layers for training in (True, False)]
+    return {"routes": measure_each("Routes, bfloat16 channels_last; microseconds", measure, cases)}

@@ -5,7 +5,7 @@ import copy
 import torch
 
 from benchmarks.layer import COMPILE_MODES, NCHW, NHWC, Instance, Layer
-from benchmarks.table import Row, show
+from benchmarks.table import Row, Tables, measure_each
 from benchmarks.timing import copy_bandwidth, gpu_time, wall_time
 
 
@@ -35,6 +35,7 @@ def _error(instance: Instance) -> float:
     return float(difference.abs().max())
 
 
+@torch.no_grad()
 def measure(layer: Layer, training: bool) -> Row:
     """Ours in NCHW, beside the fastest of PyTorch's forms and layouts."""
     timer = wall_time if layer == SMALL else gpu_time
@@ -61,6 +62,7 @@ def measure(layer: Layer, training: bool) -> Row:
     }
 
 
+@torch.no_grad()
 def measure_stem() -> Row:
     instances = [Instance(STEM, torch.bfloat16, layout, training=False) for layout in (NHWC, NCHW)]
     time = gpu_time(instances[0].ours())
@@ -68,10 +70,9 @@ def measure_stem() -> Row:
     return {"layer": str(STEM), "ours": time, "cuDNN's convolution": bare, "speed-up": bare / time}
 
 
-def run() -> dict[str, list[Row]]:
-    with torch.no_grad():
-        rows = (measure(layer, training) for layer in LAYERS for training in (True, False))
-        return {
-            "float32": show("Thin inputs, float32, forward; microseconds", rows),
-            "stem": show("ResNet's stem, bfloat16 inference; microseconds", [measure_stem()]),
-        }
+def run() -> Tables:
+    cases = [(layer, training) for layer in LAYERS for training in (True, False)]
+    return {
+        "float32": measure_each("Thin inputs, float32, forward; microseconds", measure, cases),
+        "stem": measure_each("ResNet's stem, bfloat16 inference; microseconds", measure_stem, [()]),
+    }

@@ -59,8 +59,8 @@ def wall_time(step: Step, calls: int = 200, rounds: int = 7) -> float:
     return statistics.median(times[1:])
 
 
-def kernel_times(step: Step, calls: int = 8) -> dict[str, float]:
-    """Each kernel's median time. One that starts early counts from the end of the one before."""
+def kernel_spans(step: Step, calls: int) -> dict[str, list[float]]:
+    """Each kernel's times. One that starts early counts from the end of the one before."""
     step()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         torch.cuda._sleep(5_000_000)  # The host gets ahead meanwhile.
@@ -74,7 +74,7 @@ def kernel_times(step: Step, calls: int = 8) -> dict[str, float]:
         if "spin_kernel" not in event.name:
             times[event.name].append(span.end - max(span.start, previous_end))
         previous_end = span.end
-    return {name: statistics.median(values) for name, values in times.items()}
+    return times
 
 
 @functools.cache
