@@ -176,14 +176,10 @@ void enter_depthwise(Plan& plan, const Costs& costs, Contest& contest) {
   const double forward =
       5000 + 1.2 * memory_cycles(problem.input_bytes() + problem.output_bytes(), plan.device);
   const bool fuses = problem.needs_grad && depthwise_fuses_gradients(problem);
-  // Its random test has yet to finish on a GPU. Until it has, `stored` runs only when it is forced.
-  constexpr bool kStoredIsProven = false;
-  if (!kStoredIsProven) contest.rule_out("the depthwise kernels store y only when forced");
-  const double stored =
-      forward + costs.apply + (fuses ? costs.sums + 2 * forward : costs.backward());
   contest.enter(Route::kFolded, Family::kDepthwise, folding_obstacle(problem, Family::kDepthwise),
                 forward, kFoldsReason);
-  contest.enter(Route::kStored, Family::kDepthwise, nullptr, kStoredIsProven ? stored : kLastResort,
+  contest.enter(Route::kStored, Family::kDepthwise, nullptr,
+                forward + costs.apply + (fuses ? costs.sums + 2 * forward : costs.backward()),
                 stored_reason(problem));
 }
 

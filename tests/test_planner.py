@@ -21,7 +21,6 @@ GPUS = {
 }
 HALF = dict(dtype=torch.bfloat16, layout="nhwc")
 WIDENING = dict(size=(256, 64, 56, 56), out_channels=256, kernel=(1, 1), **HALF)
-DEPTHWISE = dict(WIDENING, out_channels=64, groups=64, kernel=(3, 3))
 
 
 def call_of(arguments):
@@ -98,7 +97,7 @@ def test_a_forced_route_declines_with_its_reason(options, route, reason):
         (dict(WIDENING, size=(256, 1024, 14, 14)), "stored", "dense"),
         (dict(WIDENING, kernel=(3, 3)), "stored", "dense"),
         (dict(WIDENING, training=False, requires_grad=(), residual="before"), "folded", "dense"),
-        (dict(DEPTHWISE, training=False, requires_grad=()), "folded", "depthwise"),
+        (dict(WIDENING, out_channels=64, groups=64, kernel=(3, 3)), "stored", "depthwise"),
     ],
 )
 def test_hopper_kernels_are_chosen_on_hopper_alone(options, route, family):
@@ -106,12 +105,6 @@ def test_hopper_kernels_are_chosen_on_hopper_alone(options, route, family):
     assert (on_hopper.route.name, on_hopper.family.name) == (route, family)
     assert elsewhere.family.name == ("none" if family == "dense" else family)
     assert plan(Layer(**options), "A100", _C.Route.gram).route.name == "reference"
-
-
-def test_depthwise_training_takes_our_convolution_only_when_forced():
-    chosen = plan(Layer(**DEPTHWISE))
-    assert chosen.route.name == "library" and "only when forced" in chosen.reason
-    assert plan(Layer(**DEPTHWISE), forced=_C.Route.stored).family.name == "depthwise"
 
 
 def test_a_stem_keeps_no_y_and_leaves_nothing_to_cudnn():
