@@ -17,6 +17,11 @@ struct Operands {
   Address grad_input, grad_weight;        // Where the plan fuses them.
   Strides input_strides, weight_strides;  // They need not be forward's.
   Strides grad_weight_strides;
+  bool has_master_weight;  // Its gradient is float32.
+
+  Vector weight_gradient(DType dtype) const {
+    return {reinterpret_cast<void*>(grad_weight), 1, has_master_weight ? DType::kFloat32 : dtype};
+  }
 };
 
 template <class T = void>

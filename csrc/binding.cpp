@@ -3,9 +3,11 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <tuple>
 
 #include "arguments.h"
 #include "device.h"
+#include "excitation.h"
 #include "max_pool.h"
 #include "run.h"
 
@@ -37,7 +39,6 @@ void set_convolution(Problem& problem, const Four& input_size, const Four& input
   shape.stride_height = stride[0], shape.stride_width = stride[1];
   shape.padding_height = padding[0], shape.padding_width = padding[1];
   problem.dilation_height = dilation[0], problem.dilation_width = dilation[1];
-  problem.dilated = dilation != Two{1, 1};
   shape.input = strides(input_strides);
   shape.weight = strides(weight_strides);
 }
@@ -134,8 +135,8 @@ void forward(const Plan& plan, int32_t phase, const py::tuple& tuple) {
   Arguments next(tuple);
   ForwardCall call{};
   call.stream = next.integer();
-  next.addresses({&call.input, &call.weight, &call.bias, &call.bn_weight, &call.bn_bias,
-                  &call.running_mean, &call.running_var, &call.num_batches_tracked,
+  next.addresses({&call.input, &call.weight, &call.master_weight, &call.bias, &call.bn_weight,
+                  &call.bn_bias, &call.running_mean, &call.running_var, &call.num_batches_tracked,
                   &call.sample_scale, &call.residual, &call.y, &call.output, &call.trace,
                   &call.statistics, &call.workspace});
   call.eps = next.number(), call.scale = next.number(), call.slope = next.number();
@@ -164,6 +165,7 @@ void backward(const Plan& plan, int32_t phase, const py::tuple& tuple) {
     for (Strides* strides : {&of.input_strides, &of.weight_strides, &of.grad_weight_strides}) {
       *strides = {next.integer(), next.integer(), next.integer(), next.integer()};
     }
+    of.has_master_weight = next.integer();
   }
   const py::gil_scoped_release without_gil;
   run_backward(plan, call, Phase{phase});
@@ -193,36 +195,55 @@ void bind_plan(py::module_& module) {
       .def("backward", backward);
 }
 
-// Size, output size, stride, kernel and padding.
-using PoolAxis = std::array<int32_t, 5>;
-
-struct DevicePool {
+// A plan for a kernel between the layers. Its launches take a stream and then the launcher's
+// tensors.
+template <class Planned>
+struct OnDevice {
   DeviceFacts device;
-  MaxPool pool;
+  Planned planned;
 
-  DevicePool(const DeviceFacts& device, DType dtype, int32_t batch, int32_t vectors,
-             const PoolAxis& height, const PoolAxis& width)
-      : device(device), pool{dtype, batch, Divisor(vectors), axis(height), axis(width)} {}
-
-  static MaxPool::Axis axis(const PoolAxis& values) {
-    return {Divisor(values[0]), Divisor(values[1]), Divisor(values[2]), values[3], values[4]};
+  template <class... Elements>
+  void launch_with(void (*launcher)(const Queue&, const Planned&, Elements*...),
+                   const py::tuple& tuple) const {
+    Arguments next(tuple);
+    const Address stream = next.integer();
+    const std::tuple<Elements*...> tensors{pointer<Elements>(next.address())...};
+    const py::gil_scoped_release without_gil;
+    const Queue queue = enter_queue(device, stream);
+    std::apply([&](auto... pointers) { launcher(queue, planned, pointers...); }, tensors);
   }
 
-  template <auto kLaunch>
-  void launch(uintptr_t stream, uintptr_t first, uintptr_t second, uintptr_t third) const {
-    const auto pointer = [](uintptr_t address) { return reinterpret_cast<void*>(address); };
-    enter_device(device.index);
-    kLaunch({pointer(stream), device.index, device.dependent_launch}, pool, pointer(first),
-            pointer(second), pointer(third));
+  template <auto kLauncher>
+  void launch(const py::tuple& tuple) const {
+    launch_with(kLauncher, tuple);
   }
 };
 
 void bind_max_pool(py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> without_gil;
-  py::class_<DevicePool>(module, "MaxPool")
-      .def(py::init<const DeviceFacts&, DType, int32_t, int32_t, PoolAxis, PoolAxis>())
-      .def("forward", &DevicePool::launch<launch_max_pool>, without_gil)
-      .def("backward", &DevicePool::launch<launch_max_pool_backward>, without_gil);
+  using Bound = OnDevice<MaxPool>;
+  using Axis = std::array<int32_t, 5>;  // Size, output size, stride, kernel and padding.
+  py::class_<Bound>(module, "MaxPool")
+      .def(py::init([](const DeviceFacts& device, DType dtype, int32_t batch, int32_t vectors,
+                       const Axis& height, const Axis& width) {
+        const auto axis = [](const Axis& of) {
+          return MaxPool::Axis{Divisor(of[0]), Divisor(of[1]), Divisor(of[2]), of[3], of[4]};
+        };
+        return Bound{device, {dtype, batch, Divisor(vectors), axis(height), axis(width)}};
+      }))
+      .def("forward", &Bound::launch<launch_max_pool>)
+      .def("backward", &Bound::launch<launch_max_pool_backward>);
+}
+
+void bind_excitation(py::module_& module) {
+  using Bound = OnDevice<Excitation>;
+  py::class_<Bound>(module, "Excitation")
+      .def(py::init([](const DeviceFacts& device, DType dtype, bool hard_gate, int32_t batch,
+                       int32_t pixels, int32_t vectors) {
+        return Bound{device, plan_excitation(device, dtype, hard_gate, batch, pixels, vectors)};
+      }))
+      .def_property_readonly("slices", [](const Bound& bound) { return bound.planned.slices; })
+      .def("squeeze", &Bound::launch<launch_squeeze>)
+      .def("excite", &Bound::launch<launch_excite>);
 }
 
 }  // namespace
@@ -233,6 +254,7 @@ PYBIND11_MODULE(_C, module) {
   fcb::bind_problem(module);
   fcb::bind_plan(module);
   fcb::bind_max_pool(module);
+  fcb::bind_excitation(module);
   module.def("inspect_device", fcb::inspect_device);
   module.def("describe_build", fcb::describe_build);
 }

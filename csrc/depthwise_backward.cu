@@ -187,7 +187,7 @@ __global__ void __launch_bounds__(kMaxThreads<kSize, kStride>, 1)
     }
 #pragma unroll
     for (int r = 0; r < kStride; ++r) {
-      if (!gradients.weight || !owns(step, r)) continue;
+      if (!gradients.weight.data || !owns(step, r)) continue;
       in_rows.copy(conv.input, step.sample * shape.in_height + in_row(step, r), input_row(step, r));
     }
   };
@@ -246,7 +246,7 @@ __global__ void __launch_bounds__(kMaxThreads<kSize, kStride>, 1)
     }
   });
 
-  if (gradients.weight) {
+  if (gradients.weight.data) {
     write_partial(place, channels, grad_weights, static_cast<float*>(gradients.workspace));
   }
 }
@@ -257,7 +257,6 @@ constexpr int kMergeRows = 32;
 constexpr int kMergeBlockThreads = kMergeRows * kMergeLanes;
 
 // Each row of kMergeLanes threads adds up every kMergeRows-th partial, then one warp the rows.
-template <class T>
 __global__ void __launch_bounds__(kMergeBlockThreads)
     merge_weights_kernel(const __grid_constant__ ConvGradients gradients, int partials, int size,
                          int channels) {
@@ -288,23 +287,23 @@ __global__ void __launch_bounds__(kMergeBlockThreads)
   const Strides& strides = gradients.weight_strides;
   const int64_t index =
       channel * strides.outer + tap / size * strides.row + tap % size * strides.column;
-  static_cast<T*>(gradients.weight)[index] = static_cast<T>(total);
+  store(gradients.weight, index, total);
 }
 
 }  // namespace
 
 void launch_depthwise_backward(const Queue& queue, const DepthwiseConv& conv,
                                const Backward& backward, const ConvGradients& gradients) {
-  if (!gradients.input && !gradients.weight) return;
+  if (!gradients.input && !gradients.weight.data) return;
   with_variant(conv, [&](auto element, auto size, auto stride) {
     using T = decltype(element);
     launch_tiled<depthwise_backward_kernel<T, size(), stride()>>(queue, conv.backward, conv,
                                                                  backward, gradients);
-    if (!gradients.weight) return;
+    if (!gradients.weight.data) return;
     const int channels = conv.shape.out_channels;
-    launch<merge_weights_kernel<T>>(queue, ceil_div(size() * size() * channels, kMergedValues),
-                                    kMergeBlockThreads, 0, gradients, conv.backward.partials(),
-                                    size(), channels);
+    launch<merge_weights_kernel>(queue, ceil_div(size() * size() * channels, kMergedValues),
+                                 kMergeBlockThreads, 0, gradients, conv.backward.partials(), size(),
+                                 channels);
   });
 }
 

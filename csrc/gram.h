@@ -71,7 +71,7 @@ struct alignas(16) GramCoefficients {
 // gram_backward.cu: from the partials of g^T X to the parameters' gradients and the coefficients.
 void launch_gram_gradients(const Queue& queue, const GramAlgebra& algebra,
                            const PixelProduct& product, const float* partials,
-                           const Backward& backward, void* grad_weight,
+                           const Backward& backward, const Vector& grad_weight,
                            GramCoefficients* coefficients);
 
 // What turns the dense convolution of g and X into dX.

@@ -42,7 +42,7 @@ template <class T>
 __global__ void __launch_bounds__(kAlgebraThreads)
     gram_gradients_kernel(const __grid_constant__ GramAlgebra algebra,
                           const __grid_constant__ PixelProduct product, const float* partials,
-                          const __grid_constant__ Backward backward, T* grad_weight,
+                          const __grid_constant__ Backward backward, const Vector grad_weight,
                           GramCoefficients* coefficients) {
   extern __shared__ float row[];  // Of g^T X, and then of P.
   const int channel = blockIdx.x, first = channel * algebra.in_channels;
@@ -64,9 +64,9 @@ __global__ void __launch_bounds__(kAlgebraThreads)
   weighted = rstd * reduce_block(weighted, Add{});
   const float total_slope = -gain * (rstd * weighted);
 
-  for (int j = threadIdx.x; grad_weight && j < algebra.in_channels; j += kAlgebraThreads) {
-    grad_weight[first + j] =
-        fmaf(gain, row[j], total_slope * algebra.weighted_covariance[first + j]);
+  for (int j = threadIdx.x; grad_weight.data && j < algebra.in_channels; j += kAlgebraThreads) {
+    store(grad_weight, first + j,
+          fmaf(gain, row[j], total_slope * algebra.weighted_covariance[first + j]));
   }
   if (threadIdx.x != 0) return;
   store(backward.grad_bn_bias, channel, norm.scale * sum);
@@ -224,13 +224,13 @@ __global__ void spread_kernel(const __grid_constant__ Patches patches, Divisor v
 
 void launch_gram_gradients(const Queue& queue, const GramAlgebra& algebra,
                            const PixelProduct& product, const float* partials,
-                           const Backward& backward, void* grad_weight,
+                           const Backward& backward, const Vector& grad_weight,
                            GramCoefficients* coefficients) {
   with_16_bit_type(algebra.dtype, [&](auto element) {
     using T = decltype(element);
     launch<gram_gradients_kernel<T>>(queue, algebra.out_channels, kAlgebraThreads,
                                      product.pitch() * sizeof(float), algebra, product, partials,
-                                     backward, static_cast<T*>(grad_weight), coefficients);
+                                     backward, grad_weight, coefficients);
   });
 }
 

@@ -13,6 +13,9 @@ struct Queue {
   bool dependent_launch;  // A kernel may be scheduled while the one before it drains.
 };
 
+// cast.cu: rounds `count` values to a 16-bit type.
+void launch_cast(const Queue& queue, const float* from, void* to, DType dtype, int64_t count);
+
 // conv_eval.cu: output = activation(scale * batch_norm(y)). `follows_merge` says that the last
 // launch was launch_merge, on this convolution's moments.
 void launch_conv_eval(const Queue& queue, const ThinConv& conv, const Normalization& norm,
@@ -104,8 +107,8 @@ void launch_gradient(const Queue& queue, const Backward& backward);
 
 // The results of a convolution's own backward, which forms grad_y as it goes and never writes it.
 struct ConvGradients {
-  void* input;   // Dense and channels_last. Null unless it is wanted,
-  void* weight;  // and so is this.
+  void* input;    // Dense and channels_last. Null unless it is wanted,
+  Vector weight;  // and so is this one's data.
   Strides weight_strides;
   void* workspace;
 };

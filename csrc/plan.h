@@ -51,6 +51,9 @@ struct Plan {
 // A forced route that cannot serve the problem gives Route::kReference, with the reason.
 Plan make_plan(const Problem& problem, const DeviceFacts& device, std::optional<Route> forced);
 
+// Fills in the partials, offsets and sizes of a plan that has all the rest.
+void lay_out_memory(Plan& plan);
+
 // Empty if the tensor is too large for the passes' 32-bit step counters.
 std::optional<Sweep> plan_sweep(const Problem& problem, const DeviceFacts& device);
 

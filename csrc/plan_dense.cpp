@@ -49,7 +49,7 @@ double estimate_cycles(const DenseConv& conv, DenseEpilogue epilogue, const Devi
     input_bytes += 2 * std::min(image, pixels * patches.taps()) * patches.channels;
   }
   const bool adds = epilogue == DenseEpilogue::kWithAddend;
-  const double box_epilogue = (adds                                    ? 930
+  const double box_epilogue = (adds                                    ? 1040
                                : epilogue == DenseEpilogue::kMeasuring ? 610
                                                                        : 740) *
                               (straddles(conv.out_channels) ? kStraddling : 1);

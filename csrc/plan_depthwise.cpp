@@ -207,7 +207,7 @@ const char* depthwise_obstacle(const Problem& problem) {
   if (!problem.channels_last) return "the depthwise kernels need channels_last";
   if (shape.out_channels % 8 != 0) return "the depthwise kernels need a multiple of 8 channels";
   const int64_t size = shape.kernel_height;
-  if (shape.kernel_width != size || (size != 3 && size != 5) || problem.dilated) {
+  if (shape.kernel_width != size || (size != 3 && size != 5) || problem.dilated()) {
     return "the depthwise kernels need a 3x3 or 5x5 filter without dilation";
   }
   if (shape.stride_height != shape.stride_width || shape.stride_height > 2) {

@@ -262,7 +262,7 @@ const char* thin_obstacle(const Problem& problem) {
   if (!problem.has_convolution) return "there is no convolution to fuse";
   if (shape.in_channels > Tiling::kMaxChannels) return "the input has more than 16 channels";
   if (problem.groups != 1) return "the convolution is grouped";
-  if (problem.dilated) return "the convolution is dilated";
+  if (problem.dilated()) return "the convolution is dilated";
   if (problem.uneven_padding) return "the padding differs between the two sides";
   if (std::max(shape.kernel_height, shape.kernel_width) > Tiling::kMaxKernel) {
     return "the kernel is larger than 7";

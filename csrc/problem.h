@@ -22,7 +22,6 @@ struct Problem {
   ConvShape shape{};
   int64_t groups = 1;
   int64_t dilation_height = 1, dilation_width = 1;
-  bool dilated = false;
   bool uneven_padding = false;
   bool channels_last = false;
 
@@ -39,6 +38,11 @@ struct Problem {
   Vector bias, bn_weight, bn_bias, running_mean, running_var, sample_scale;
 
   int64_t values_per_channel() const { return shape.batch * shape.out_pixels(); }
+  bool dilated() const { return dilation_height != 1 || dilation_width != 1; }
+  int64_t weight_elements() const {
+    return shape.out_channels * (shape.in_channels / groups) * shape.kernel_height *
+           shape.kernel_width;
+  }
   double output_bytes() const {
     return 1.0 * values_per_channel() * shape.out_channels * element_bytes(dtype);
   }

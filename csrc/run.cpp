@@ -36,8 +36,7 @@ DepthwiseConv at(DepthwiseConv conv, Address input, Address weight, Address outp
 
 Queue enter(const Plan& plan, Address stream) {
   if (plan.route == Route::kReference) throw std::logic_error("the reference route has no kernels");
-  enter_device(plan.device.index);
-  return {pointer(stream), plan.device.index, plan.device.dependent_launch};
+  return enter_queue(plan.device, stream);
 }
 
 Normalization normalization(const Problem& problem, Address statistics, Address bn_weight,
@@ -155,7 +154,7 @@ void write_gradients(const Plan& plan, const Queue& queue, const Backward& backw
   }
   const Operands& of = call.operands;
   if (!of.grad_input && !of.grad_weight) return;
-  const ConvGradients gradients{pointer(of.grad_input), pointer(of.grad_weight),
+  const ConvGradients gradients{pointer(of.grad_input), of.weight_gradient(plan.problem.dtype),
                                 of.grad_weight_strides,
                                 pointer(call.workspace + plan.gradients_offset)};
   if (plan.family == Family::kThin) {
@@ -167,6 +166,11 @@ void write_gradients(const Plan& plan, const Queue& queue, const Backward& backw
 }
 
 }  // namespace
+
+Queue enter_queue(const DeviceFacts& device, Address stream) {
+  enter_device(device.index);
+  return {pointer(stream), device.index, device.dependent_launch};
+}
 
 void run_forward(const Plan& plan, const ForwardCall& call, Phase phase,
                  const MomentsTable& table) {
@@ -187,7 +191,13 @@ void run_forward(const Plan& plan, const ForwardCall& call, Phase phase,
   Moments* const partials = problem.batch_statistics ? pointer<Moments>(call.workspace) : nullptr;
   const Address y = plan.route == Route::kLibrary ? call.input : call.y;
 
-  if (phase != Phase::kAfterExchange) measure(plan, queue, call, statistics, partials);
+  if (phase != Phase::kAfterExchange) {
+    if (call.master_weight) {
+      launch_cast(queue, pointer<float>(call.master_weight), pointer(call.weight), problem.dtype,
+                  problem.weight_elements());
+    }
+    measure(plan, queue, call, statistics, partials);
+  }
   if (phase == Phase::kBeforeExchange) {
     return launch_fill_table(queue, partials, plan.partials, channels, table);
   }

@@ -7,6 +7,9 @@
 
 namespace fcb {
 
+// Makes the device this thread's current one.
+Queue enter_queue(const DeviceFacts& device, Address stream);
+
 // With synchronised statistics a call runs in two phases, and in between the caller sums a buffer
 // over the processes: forward's table of moments, or the corrections that open backward's
 // workspace.
@@ -15,6 +18,7 @@ enum class Phase : int32_t { kWhole, kBeforeExchange, kAfterExchange };
 struct ForwardCall {
   Address stream;
   Address input, weight;  // On the library route, y and nothing.
+  Address master_weight;  // Unless 0, float32 values that are first rounded into `weight`.
   Address bias, bn_weight, bn_bias, running_mean, running_var, num_batches_tracked;
   Address sample_scale, residual;
   Address y;  // Where the stored route puts it. May be `output`.

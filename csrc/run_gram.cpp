@@ -65,7 +65,7 @@ void gram_backward(const Plan& plan, const Queue& queue, const Backward& backwar
                        stores_g ? room : nullptr, partials);
   const GramAlgebra algebra = algebra_at(gram, operands.weight, statistics);
   launch_gram_gradients(queue, algebra, gram.gradient, partials, backward,
-                        pointer(operands.grad_weight),
+                        operands.weight_gradient(plan.problem.dtype),
                         pointer<GramCoefficients>(workspace + gram.backward.coefficients));
   if (operands.grad_input) gram_input_gradient(gram, queue, algebra, g, operands, workspace);
 }

@@ -144,7 +144,6 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma, ThinPass::kWeightGradient
 constexpr int kMergeWarps = 16;
 
 // A block adds up what one warp of every worker holds of one tap. Its own warps share the workers.
-template <class T>
 __global__ void __launch_bounds__(32 * kMergeWarps)
     merge_weight_gradient_kernel(const __grid_constant__ ThinConv conv,
                                  const ConvGradients gradients) {
@@ -180,9 +179,10 @@ __global__ void __launch_bounds__(32 * kMergeWarps)
   if (in_block < tiling.tile_channels && channel < shape.out_channels &&
       column < shape.kernel_width && in_channel < shape.in_channels) {
     const Strides& strides = gradients.weight_strides;
-    static_cast<T*>(gradients.weight)[channel * strides.outer + in_channel * strides.channel +
-                                      tap.row * strides.row + column * strides.column] =
-        static_cast<T>(total);
+    store(gradients.weight,
+          channel * strides.outer + in_channel * strides.channel + tap.row * strides.row +
+              column * strides.column,
+          total);
   }
 }
 
@@ -211,7 +211,7 @@ void launch_thin_weight_gradient(const Queue& queue, const ThinConv& planned,
     launch_thin<thin_weight_gradient_kernel<T, wgmma()>>(queue, conv, backward,
                                                          static_cast<float4*>(gradients.workspace));
     const dim3 grid(4 * conv.tiling.tap_count, conv.tiling.channel_tiles);
-    launch<merge_weight_gradient_kernel<T>>(queue, grid, 32 * kMergeWarps, 0, conv, gradients);
+    launch<merge_weight_gradient_kernel>(queue, grid, 32 * kMergeWarps, 0, conv, gradients);
   });
 }
 

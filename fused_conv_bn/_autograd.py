@@ -9,7 +9,7 @@ from fused_conv_bn import _activations, _launch, _reference_backward
 from fused_conv_bn._call import Call
 from fused_conv_bn._kernels import Kernels
 from fused_conv_bn._launch import Saved
-from fused_conv_bn._planning import context_obstacle
+from fused_conv_bn._planning import kernels_can_differentiate
 from fused_conv_bn._reference_backward import Layer
 
 
@@ -32,7 +32,9 @@ class FusedLayer(torch.autograd.Function):
         call: Call,
         kernels: Kernels,
     ) -> Tensor | tuple[Tensor, Tensor | None]:
-        output, y, trace, statistics = _launch.forward(kernels, call, input, weight, False)
+        output, y, trace, statistics, read = _launch.forward(kernels, call, input, weight, False)
+        if kernels.master_weight is not None:  # Only double backward needs the weight itself.
+            ctx.master_weight, weight = weight, read
         scale, sample_scale, activation = call.scale, None, call.activation
         if type(scale) is not float and isinstance(scale, Tensor):
             sample_scale, scale = scale, 1.0
@@ -66,8 +68,7 @@ class FusedLayer(torch.autograd.Function):
             )
         if grad_output is None:
             grad_output = saved[0].new_zeros(()).expand(kernels.output.shape)
-        plain = type(grad_output) is Tensor and torch._C._has_storage(grad_output)
-        if not plain or grad_z is not None or torch.is_grad_enabled() or context_obstacle():
+        if grad_z is not None or not kernels_can_differentiate(grad_output):
             layer = _layer(ctx, Saved(*saved))
             return *_reference_backward.backward(layer, grad_output, grad_z, needs), None, None
         needs_z = needs[5] and kernels.masks_residual
@@ -102,9 +103,12 @@ def _layer(ctx: Any, saved: Saved) -> Layer:
         derivative = _activations.derivative(activation, passes.float())
     elif saved.trace is not None:
         derivative = _activations.derivative(activation, saved.trace.float())
+    weight = saved.weight
+    if weight is not None and kernels.master_weight is not None:  # Gives the cast its history.
+        weight = weight + (ctx.master_weight - ctx.master_weight.detach()).to(weight.dtype)
     return Layer(
         input=saved.input,
-        weight=saved.weight,
+        weight=weight,
         geometry=kernels.geometry,
         bias=saved.bias,
         bn_weight=saved.bn_weight,

@@ -153,10 +153,11 @@ def _plan_example(
     shapes = [_example(call.input.shape)]
     if call.weight is not None:
         shapes.append(tuple(int(size) for size in call.weight.shape))
-    plan = _kernels.plan(options, shape, options.operand_layouts(shapes, "thin"), facts, route)
+    operands = options.operand_layouts(shapes, "thin")
+    plan = _kernels.plan(options, shape, operands, facts, route)
     if plan.route == _C.Route.reference:
         return plan.reason
-    return _kernels.prepare(plan, options, shape, shapes, device)
+    return _kernels.prepare(plan, options, shape, operands, device, conforms=True)
 
 
 def most_mask_bytes(route: str, shape: Sequence[int], options: Options) -> int:

@@ -52,10 +52,12 @@ def _run_kernels(kernels: Kernels, call: Call) -> Tensor:
         return _launch.forward(kernels, call, input, weight, owns_input)[0]
 
     dtype = kernels.output.dtype
-    if weight is not None and kernels.needs_casts:
+    if weight is not None:  # Autocast's casts, but for that of a master weight.
         layout = torch.preserve_format if kernels.family == "thin" else torch.channels_last
-        input = input.to(dtype, memory_format=layout)
-        weight = weight.to(dtype, memory_format=layout)
+        if input.dtype is not dtype:
+            input = input.to(dtype, memory_format=layout)
+        if weight.dtype is not dtype and kernels.master_weight is None:
+            weight = weight.to(dtype, memory_format=layout)
     if residual is not None and residual.dtype is not dtype:
         residual = residual.to(dtype)
         call = call._replace(residual=residual)

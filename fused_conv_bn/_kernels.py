@@ -11,7 +11,7 @@ from torch import Tensor
 from fused_conv_bn import _C
 from fused_conv_bn._call import Call, Geometry
 from fused_conv_bn._checks import Checked
-from fused_conv_bn._layout import Layout, dense_layout, is_channels_last
+from fused_conv_bn._layout import Layout, dense_layout, is_channels_last, strides_agree
 
 ROUTES = tuple(_C.Route.__members__)
 DTYPES = {name: getattr(torch, name) for name in _C.DType.__members__}
@@ -64,7 +64,7 @@ class Kernels:
     geometry: Geometry | None
     synchronized: bool
     needs_grad: bool
-    needs_casts: bool  # Autocast would cast the input or the weight.
+    master_weight: Layout | None  # A float32 weight that the launch casts, and its gradient.
     reads_any_strides: bool  # Otherwise input and weight must be as `operands` says.
     padded_group_channels: int
     fuses_gradients: bool
@@ -168,19 +168,25 @@ def saved_layouts(
     )
 
 
+def _master_weight(given: Sequence[Layout], wanted: Sequence[Layout]) -> Layout | None:
+    if len(given) < 2 or given[1].dtype != torch.float32 or wanted[1].dtype == torch.float32:
+        return None
+    return given[1] if strides_agree(given[1].shape, given[1].strides, wanted[1].strides) else None
+
+
 def prepare(
     plan: _C.Plan,
     options: Options,
     shape: Sequence[int],
-    operand_shapes: Sequence[Sequence[int]],
+    given: Sequence[Layout],
     device: int,
     *,
-    needs_casts: bool = False,
-    conforms: bool = False,
+    conforms: bool,
 ) -> Kernels:
-    """``conforms`` says that the plan was made for dense operands, whatever a call may bring."""
+    """``given`` are the call's operands. ``conforms`` says that the plan was made for dense ones."""
     route, family, trace = plan.route.name, plan.family.name, plan.trace.name
     output, workspace_bytes = options.output_layout(shape), plan.forward_workspace_bytes
+    operands = options.operand_layouts([operand.shape for operand in given], family)
     # The trailing ones tell backward which route made the tensors that it is given.
     statistics_shape = (plan.statistics_bytes // 4, *[1] * ROUTES.index(route))
     return Kernels(
@@ -191,7 +197,7 @@ def prepare(
         geometry=options.geometry,
         synchronized=options.synchronized,
         needs_grad=options.needs_grad,
-        needs_casts=needs_casts,
+        master_weight=None if route == "library" else _master_weight(given, operands),
         reads_any_strides=family == "thin" and not conforms,
         padded_group_channels=plan.padded_group_channels,
         fuses_gradients=plan.fuses_gradients,
@@ -199,7 +205,7 @@ def prepare(
         trace=trace,
         masks_residual=trace != "none" and not options.residual_after_activation,
         output=output,
-        operands=options.operand_layouts(operand_shapes, family),
+        operands=operands,
         vector_gradients=options.vector_layouts(shape[1]),
         forward_buffers=(
             *saved_layouts(options, route, trace, output, plan.mask_bytes, statistics_shape),

@@ -37,16 +37,20 @@ class Saved(NamedTuple):
 
 def forward(
     kernels: Kernels, call: Call, input: Tensor, weight: Tensor | None, owns_input: bool
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """Returns the output, and y, the trace and the statistics where backward needs them.
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    """Returns the output; y, the trace and the statistics if backward needs them; the weight read.
 
     On the library route ``input`` is y, which ``owns_input`` lets the output overwrite.
     """
     layout, residual, scale = kernels.output, call.residual, call.scale
     if residual is not None:
         residual = conform(residual, layout)
+    master = None
     if weight is None:
         input = conform(input, layout)
+    elif kernels.master_weight is not None and weight.data_ptr():
+        input = conform(input, kernels.operands[0])
+        master, weight = weight, empty(*kernels.operands[1])
     elif not kernels.reads_any_strides:
         input, weight = conform(input, kernels.operands[0]), conform(weight, kernels.operands[1])
     output = input if owns_input else empty(*layout)
@@ -59,7 +63,7 @@ def forward(
 
     arguments = (
         torch._C._cuda_getCurrentRawStream(kernels.device),
-        input, weight, call.bias, call.bn_weight, call.bn_bias,
+        input, weight, master, call.bias, call.bn_weight, call.bn_bias,
         call.running_mean, call.running_var, call.num_batches_tracked, sample_scale, residual,
         output if y is None else y, output, trace, statistics, workspace,
         call.eps, scale, call.activation.slope, call.momentum,
@@ -68,7 +72,7 @@ def forward(
         _forward_with_exchange(kernels, arguments, call.process_group)
     else:
         kernels.plan.forward(_WHOLE, arguments)
-    return output, y, trace, statistics
+    return output, y, trace, statistics, weight
 
 
 def backward(
@@ -102,7 +106,7 @@ def backward(
     operands: tuple[object, ...] = ()
     if kernels.fuses_gradients:
         grad_input = empty(*kernels.operands[0]) if needs[0] else None
-        grad_weight = empty(*kernels.operands[1]) if needs[1] else None
+        grad_weight = empty(*(kernels.master_weight or kernels.operands[1])) if needs[1] else None
         operands = _operands(kernels, input, weight, grad_input, grad_weight)
         if kernels.needs_grad_y and not needs_z:
             grad_y = empty(*layout)
@@ -150,7 +154,8 @@ def _operands(
     if not kernels.reads_any_strides:
         input, weight = conform(input, of_input), conform(weight, of_weight)
     strides = *input.stride(), *weight.stride(), *of_weight.strides
-    return input, weight, grad_input, grad_weight, *strides
+    has_master = kernels.master_weight is not None
+    return input, weight, grad_input, grad_weight, *strides, has_master
 
 
 # _synchronized.py describes the two messages, which the reference route exchanges too.

@@ -1,5 +1,6 @@
 """Memory formats, as PyTorch reads them from strides, alignment and allocation."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -51,18 +52,27 @@ def dense_layout(shape: Sequence[int], dtype: torch.dtype, channels_last: bool =
     return Layout(tuple(shape), tuple(strides), dtype)
 
 
+def pixel_vectors(layout: Layout) -> int | None:
+    """The 16-byte vectors in a pixel, for a dense channels_last image that has fewer than 2**30."""
+    shape, strides, dtype = layout
+    if len(shape) != 4 or not 0 < math.prod(shape) * dtype.itemsize < ALIGNMENT << 30:
+        return None
+    vectors, rest = divmod(shape[1] * dtype.itemsize, ALIGNMENT)
+    return None if rest or strides != dense_layout(shape, dtype, True).strides else vectors
+
+
 def conform(tensor: Tensor, layout: Layout) -> Tensor:
     """The tensor itself if it is aligned and has the layout, or else a copy that does."""
     shape, strides, dtype = layout
     address = tensor.data_ptr()
     if tensor.dtype is dtype and address and not address % ALIGNMENT and not tensor.is_neg():
         own = tensor.stride()
-        if own == strides or _strides_agree(shape, own, strides):
+        if own == strides or strides_agree(shape, own, strides):
             return tensor
     return empty(shape, strides, dtype).copy_(tensor)
 
 
-def _strides_agree(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
+def strides_agree(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
     for size, one, other in zip(shape, first, second, strict=True):
         if one != other and size != 1:
             return False

@@ -75,7 +75,7 @@ def _plan(
             f"the graph was compiled for the {decision.route!r} route, which cannot serve an input "
             f"of size {list(operand_shapes[0])}: {reason}. Compile with dynamic=False."
         )
-    kernels = _kernels.prepare(plan, options, shape, operand_shapes, device, conforms=True)
+    kernels = _kernels.prepare(plan, options, shape, operands, device, conforms=True)
     if (kernels.family, kernels.trace, kernels.statistics_shape) != decision[2:5]:
         raise RuntimeError(f"the graph was compiled for another layer or build: {text}")
     y, trace, statistics, workspace = kernels.forward_buffers
@@ -113,7 +113,7 @@ def _forward(
     strides = tuple(vector.stride(0) for vector in _kernels.vectors_of(call).values())
     kernels = _plan(decision, tuple(shape), _shapes(input, weight), device, mask_bytes, strides)
     with torch.cuda.device(device):
-        results = _launch.forward(kernels, call, input, weight, False)
+        *results, _ = _launch.forward(kernels, call, input, weight, False)
     return tuple(input.new_empty(0) if result is None else result for result in results)
 
 

@@ -50,6 +50,12 @@ def context_obstacle() -> str | None:
     return None
 
 
+def kernels_can_differentiate(grad_output: Tensor) -> bool:
+    """Not in double backward, and not for a batched gradient or one that is being traced."""
+    plain = type(grad_output) is Tensor and torch._C._has_storage(grad_output)
+    return plain and not torch.is_grad_enabled() and context_obstacle() is None
+
+
 def is_exporting() -> bool:
     """Some releases' torch.compiler.is_exporting() is true under torch.compile as well."""
     return getattr(torch.compiler, "_is_exporting_flag", False)
@@ -126,17 +132,14 @@ def _make_plan(call: Call) -> _Planned:
         return reference_plan(facts), None
 
     options, operands = _kernels.describe(call, checked), call.operands()
-    shapes = [operand.shape for operand in operands]
-    needs_casts = any(operand.dtype != checked.dtype for operand in operands)
-    layouts = tuple(Layout(t.shape, t.stride(), t.dtype) for t in operands)
-    if needs_casts:  # The casts are dense.
-        layouts = options.operand_layouts(shapes, "thin")
+    layouts = given = tuple(Layout(tuple(t.shape), t.stride(), t.dtype) for t in operands)
+    if any(operand.dtype != checked.dtype for operand in operands):  # The casts are dense.
+        layouts = options.operand_layouts([operand.shape for operand in given], "thin")
     plan = _kernels.plan(options, checked.shape, layouts, facts, forced_route)
     if plan.route.name == "reference":
         return reference_plan(plan.reason), None
-    device = call.input.device.index
     kernels = _kernels.prepare(
-        plan, options, checked.shape, shapes, device, needs_casts=needs_casts, conforms=needs_casts
+        plan, options, checked.shape, given, call.input.device.index, conforms=layouts is not given
     )
     return Plan(kernels.route, plan.reason), kernels
 

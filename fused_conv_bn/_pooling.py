@@ -1,7 +1,6 @@
 """The max pool behind a fused layer. PyTorch's would be a tenth of a fused ResNet-50's step."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +9,9 @@ from torch import Tensor, nn
 from fused_conv_bn import _C, _planning
 from fused_conv_bn._call import Pair
 from fused_conv_bn._kernels import DTYPE_NAMES
-from fused_conv_bn._layout import ALIGNMENT, Layout, conform, dense_layout, empty
+from fused_conv_bn._layout import Layout, conform, dense_layout, empty, pixel_vectors
 
 _LARGEST_KERNEL = 15  # A byte names a tap.
-_MOST_BYTES = ALIGNMENT << 30
 
 
 class _Pool(NamedTuple):
@@ -64,11 +62,9 @@ def _pair(size: Any) -> Pair | None:
 @functools.lru_cache(maxsize=256)
 def _plan(input: Layout, device: int, kernel: Pair, stride: Pair, padding: Pair) -> _Pool | None:
     """None for what the kernels cannot serve, which includes all that PyTorch refuses."""
-    (batch, channels, *image), dtype = input.shape, input.dtype
+    (batch, channels, *image), dtype, vectors = input.shape, input.dtype, pixel_vectors(input)
     facts = _planning.device_facts(device, _planning.allow_wgmma)
-    if isinstance(facts, str) or dtype not in DTYPE_NAMES or 0 in input.shape:
-        return None
-    if input != dense_layout(input.shape, dtype, channels_last=True):
+    if isinstance(facts, str) or dtype not in DTYPE_NAMES or vectors is None:
         return None
     axes = []
     for size, k, s, p in zip(image, kernel, stride, padding, strict=True):
@@ -76,8 +72,7 @@ def _plan(input: Layout, device: int, kernel: Pair, stride: Pair, padding: Pair)
             return None
         axes.append((size, (size + 2 * p - k) // s + 1, s, k, p))
     output = dense_layout((batch, channels, axes[0][1], axes[1][1]), dtype, channels_last=True)
-    vectors, rest = divmod(channels * dtype.itemsize, ALIGNMENT)
-    if rest or max(map(math.prod, (input.shape, output.shape))) * dtype.itemsize >= _MOST_BYTES:
+    if pixel_vectors(output) is None:
         return None
     kernels = _C.MaxPool(facts, _C.DType.__members__[DTYPE_NAMES[dtype]], batch, vectors, *axes)
     return _Pool(
@@ -92,8 +87,7 @@ def _stream(tensor: Tensor) -> int:
 def _forward(pool: _Pool, input: Tensor, winners: Tensor | None) -> Tensor:
     input = conform(input, pool.input)
     output = empty(*pool.output)
-    address = 0 if winners is None else winners.data_ptr()
-    pool.kernels.forward(_stream(input), input.data_ptr(), output.data_ptr(), address)
+    pool.kernels.forward((_stream(input), input, output, winners))
     return output
 
 
@@ -113,13 +107,11 @@ class _MaxPool(torch.autograd.Function):
                 "a max pool ran on our kernels, but its recomputation for backward did not. Under "
                 "activation checkpointing, call backward inside the use_route block."
             )
-        plain = type(grad_output) is Tensor and torch._C._has_storage(grad_output)
-        if not plain or torch.is_grad_enabled() or _planning.context_obstacle():
+        if not _planning.kernels_can_differentiate(grad_output):
             return _reference_backward(pool, grad_output, winners), None
         grad_output, winners = conform(grad_output, pool.output), conform(winners, pool.winners)
         grad_input = empty(*pool.input)
-        addresses = grad_output.data_ptr(), winners.data_ptr(), grad_input.data_ptr()
-        pool.kernels.backward(_stream(grad_output), *addresses)
+        pool.kernels.backward((_stream(grad_output), grad_output, winners, grad_input))
         return grad_input, None
 
 

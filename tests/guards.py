@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from fused_conv_bn import _launch, _layout, _pooling
+from fused_conv_bn import _excitation, _launch, _layout, _pooling
 
 MARGIN = 256  # Bytes; a multiple of every alignment that the kernels rely on.
 POISON = 0xFF  # NaN in every float type.
@@ -15,7 +15,7 @@ POISON = 0xFF  # NaN in every float type.
 def allocating_with(allocate):
     """Has the package call `allocate(shape, strides, dtype)` for each tensor of a launch."""
     with contextlib.ExitStack() as patches:
-        for module in (_launch, _layout, _pooling):
+        for module in (_excitation, _launch, _layout, _pooling):
             patches.enter_context(mock.patch.object(module, "empty", allocate))
         yield
 

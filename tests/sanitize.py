@@ -6,7 +6,7 @@ import itertools
 import torch
 from torch import nn
 
-from fused_conv_bn import _pooling
+from fused_conv_bn import _excitation, _pooling
 from tests.layers import DTYPES, HALF_DTYPES, Layer, fused, half_layer, leaves
 from tests.routes import LIBRARY, THIN_ROUTES, WIDE_ROUTES
 
@@ -47,7 +47,7 @@ def run(layer, route, poison=False):
     arguments = layer.arguments("cuda")
     if poison:
         arguments["input"].data[0, 0, 1, 1] = float("inf")
-    with route.forced(layer.training):
+    with route.forced(layer.training), torch.autocast("cuda", layer.dtype, layer.autocast):
         output = fused(arguments)
     if leaves(arguments):
         torch.autograd.grad(output, list(leaves(arguments).values()), torch.randn_like(output))
@@ -60,7 +60,17 @@ def run_16_bit_kernels(dtype, routes):
         for options in WIDE[kind]:
             run(half_layer(route, dtype=dtype, **options, **wanted), route)
     for route, options in itertools.product(THIN_ROUTES[::2], STEMS):
-        run(half_layer(route, dtype=dtype, **options, requires_grad=("weight",)), route)
+        stem = half_layer(route, dtype=dtype, **options, requires_grad=("weight",), autocast=True)
+        run(stem, route)
+
+
+def run_between_layers(dtype):
+    for size in ((3, 9, 10, 24), (1, 50, 60, 264)):
+        image = torch.randn(size, device="cuda", dtype=dtype).movedim(-1, 1).requires_grad_()
+        _pooling.max_pool(nn.MaxPool2d(3, 2, 1), image).sum().backward()
+        widths = (size[-1], 8), (8, size[-1])
+        convolutions = (nn.Conv2d(*pair, 1, device="cuda", dtype=dtype) for pair in widths)
+        _excitation.run("silu", False, None, *convolutions, image).sum().backward()
 
 
 def main():
@@ -80,8 +90,7 @@ def main():
     for dtype in HALF_DTYPES:
         run_16_bit_kernels(dtype, wide_routes)
     for dtype in DTYPES:
-        image = torch.randn(3, 9, 10, 24, device="cuda", dtype=dtype).movedim(-1, 1)
-        _pooling.max_pool(nn.MaxPool2d(3, 2, 1), image.requires_grad_()).sum().backward()
+        run_between_layers(dtype)
     torch.cuda.synchronize()
     print("every kernel ran")
 

@@ -2,14 +2,16 @@
 
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from fused_conv_bn import _launch
 from tests import oracle, routes
-from tests.layers import DIFFERENTIABLE, STATE, copied, fused, half_layer, leaves
+from tests.layers import DIFFERENTIABLE, HALF_DTYPES, STATE, copied, fused, half_layer, leaves
 from tests.routes import DENSE_STORED, DEPTHWISE_STORED, GRAM, UNSTORED, WIDE_ROUTES
 
 every_route = routes.parametrize(*WIDE_ROUTES, UNSTORED)
@@ -99,6 +101,30 @@ def test_reference_backward_agrees(way, activation, residual):
 
     layer = layer_for(way, activation=activation, residual=residual if way.adds_residual else None)
     oracle.check(layer, way, differentiate=with_graph)
+
+
+@every_route
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@pytest.mark.parametrize("misalignment", [0, 1])
+def test_under_autocast_the_launch_casts_the_weight(way, dtype, misalignment):
+    layer = layer_for(way, dtype=dtype, autocast=True, misalignment=misalignment)
+    with mock.patch.object(_launch, "forward", wraps=_launch.forward) as launch:
+        oracle.check(layer, way)
+    assert launch.call_args.args[0].master_weight.dtype == torch.float32
+
+
+@training_routes
+def test_double_backward_reaches_a_weight_that_the_launch_has_cast(way):
+    arguments, results = layer_for(way, autocast=True, activation=nn.SiLU()).arguments("cuda"), []
+    for casts_first in (False, True):
+        own = copied(arguments)
+        weight = own["weight"]
+        own["weight"] = weight.bfloat16() if casts_first else weight
+        with torch.autocast("cuda", torch.bfloat16), way.forced(training=True):
+            loss = fused(own).float().sin().sum()
+        (gradient,) = torch.autograd.grad(loss, own["bn_weight"], create_graph=True)
+        results.append(torch.autograd.grad(gradient.square().sum(), weight)[0])
+    assert (results[0] - results[1]).norm() <= 2**-7 * results[1].norm()
 
 
 @routes.parametrize(routes.DENSE_FOLDED, routes.DEPTHWISE_FOLDED)

@@ -10,7 +10,15 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from fused_conv_bn import _planning
-from fused_conv_bn.fusion import _binding, _codegen, _frozen, _known, _matching, _tracing
+from fused_conv_bn.fusion import (
+    _binding,
+    _codegen,
+    _excitations,
+    _frozen,
+    _known,
+    _matching,
+    _tracing,
+)
 from fused_conv_bn.fusion._guards import MISS
 
 # A block that has needed more, perhaps for a number that changes each step, is not traced again.
@@ -25,7 +33,11 @@ class Analysis:
 
     @property
     def is_worthwhile(self) -> bool:
-        return any(match.chain.spans_children for match in self.matches)
+        chains = [match.chain for match in self.matches]
+        excitations = _excitations.find(self.trace.nodes, chains)
+        return any(each.spans_children for each in chains) or any(
+            each.spans_children for each in excitations
+        )
 
     def variant(self) -> _codegen.Variant:
         guards = self.trace.guards

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fused_conv_bn import _pooling
-from fused_conv_bn.fusion import _layer
+from fused_conv_bn import _excitation, _pooling
+from fused_conv_bn.fusion import _excitations, _layer
+from fused_conv_bn.fusion._excitations import Excitation
 from fused_conv_bn.fusion._graph import MAPPINGS, SEQUENCES, Effect, Node, Place, Role, is_constant
 from fused_conv_bn.fusion._guards import Guards
 from fused_conv_bn.fusion._matching import Chain, Match
@@ -26,7 +27,7 @@ def generate(guards: Guards, nodes: list[Node], matches: list[Match]) -> Variant
     for match in matches:
         for other in match.passed_norms:
             guards.forbid(f"{other.variable} is {match.chain.place.variable}")
-    chains = [match.chain for match in matches if len(match.chain.nodes) > 1]
+    chains = [match.chain for match in matches if match.chain.fuses]
     body = ["return type(module).forward(module, *args, **kwargs)"]
     if chains:
         body = list(_Writer(guards, nodes).body(chains))
@@ -70,8 +71,9 @@ class _Writer:
         self._variables = {node: f"v{index}" for index, node in enumerate(nodes)}
 
     def body(self, chains: list[Chain]) -> Iterator[str]:
-        ending_at = {chain.nodes[-1]: chain for chain in chains}
-        delayed = {node for chain in chains for node in chain.nodes[:-1]}
+        groups: list[Chain | Excitation] = [*chains, *_excitations.find(self._nodes, chains)]
+        ending_at = {group.nodes[-1]: group for group in groups}
+        delayed = {node for group in groups for node in group.nodes[:-1]}
         *steps, output = (node for node in self._nodes if node not in delayed)
         last_use = {step: step for step in steps}
         for step in (*steps, output):
@@ -82,11 +84,12 @@ class _Writer:
             dying.setdefault(step, []).append(self._variables[node])
 
         for step in steps:
-            if step in ending_at:
+            group = ending_at.get(step)
+            if group is not None:
                 # Each link is the only user of the one before, so all share one variable.
-                for node in ending_at[step].nodes:
+                for node in group.nodes:
                     self._variables[node] = self._variables[step]
-                yield from self._chain(ending_at[step])
+                yield from self._chain(group) if isinstance(group, Chain) else self._excite(group)
             elif _is_max_pool(step) and step.inputs[0] in ending_at:
                 operands = ", ".join(map(self._expression, (step.target, *step.args)))
                 yield f"{self._variables[step]} = {self._name(_pooling.max_pool)}({operands})"
@@ -122,6 +125,15 @@ class _Writer:
         yield f"if {variable} is None:"
         for line in (*instead, *map(self._statement, rest)):
             yield f"    {line}"
+
+    def _excite(self, found: Excitation) -> Iterator[str]:
+        variable = self._variables[found.nodes[-1]]
+        operands = (found.activation, found.hard_gate, *found.modules, found.input)
+        arguments = ", ".join(map(self._expression, operands))
+        yield f"{variable} = {self._name(_excitation.run)}({arguments})"
+        yield f"if {variable} is None:"
+        for node in found.nodes:
+            yield f"    {self._statement(node)}"
 
     def _statement(self, node: Node) -> str:
         variable, target = self._variables[node], node.target

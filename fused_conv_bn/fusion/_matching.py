@@ -33,10 +33,14 @@ class Chain:
         return self.norm.place
 
     @property
+    def fuses(self) -> bool:
+        return len(self.nodes) > 1
+
+    @property
     def spans_children(self) -> bool:
         """Whether it takes this forward to see it. Otherwise one child holds all of it."""
         calls = {node.child_call for node in self.nodes}
-        return len(self.nodes) > 1 and (len(calls) > 1 or 0 in calls)
+        return self.fuses and (len(calls) > 1 or 0 in calls)
 
 
 @dataclass
