@@ -46,6 +46,16 @@ def test_unfusing_a_part_leaves_the_rest_fused():
     assert len(assert_same_step(fused, plain)) == ResNet.LAYERS - 2
 
 
+def test_unfusing_a_list_of_blocks_that_is_never_called_itself():
+    def forward(self, x):
+        return self.stages[0](self.bn(self.conv(x)))
+
+    fused, plain = twins(models.block(forward, stages=nn.ModuleList([models.Residual()])))
+    unfuse(fused.stages)
+    assert assert_same_step(fused, plain) == ["conv norm"]
+    assert len(assert_same_step(fuse(fused), plain)) == 3
+
+
 @pytest.mark.parametrize("function", [fuse, unfuse, report])
 def test_only_modules_are_taken(function):
     with pytest.raises(TypeError, match=r"model must be an nn\.Module, but got OrderedDict"):

@@ -37,9 +37,11 @@ def fuse(model: _Model) -> _Model:
 
 
 def unfuse(model: _Model) -> _Model:
-    """Undoes :func:`fuse`, for a model or a part of one, in place. Returns its argument."""
+    """Undoes :func:`fuse`, for a model or some of its blocks, in place. Returns its argument."""
     for module in _checked(model).modules():
-        _binding.unbind(module, for_good=module is model)
+        # A parent may call the blocks directly, as in a ModuleList. Other modules, such as an
+        # activation, may be shared with the rest of the model.
+        _binding.unbind(module, for_good=module is model or _binding.is_bound(module))
     return model
 
 
