@@ -38,8 +38,8 @@ def branching(self, x):
     return self.bn(self.conv(x)) if x.any() else x
 
 
-def hooked(path):
-    model = fuse(nn.Sequential(conv(), norm(), nn.ReLU()))
+def hooked(path, model=None):
+    model = fuse(model or nn.Sequential(conv(), norm(), nn.ReLU()))
     model.get_submodule(path).register_forward_hook(lambda *_: None)
     return model
 
@@ -66,6 +66,12 @@ def hooked(path):
         (lambda: hooked("2"), "conv + norm", "2 (ReLU): it has a hook"),
         (lambda: nn.Sequential(conv(), norm()), "", "fuse() has not been called"),
         (lambda: ConvBatchNorm2d(1, 1, 1), "conv + norm, as a ConvBatchNorm2d", ""),
+        (lambda: hooked("conv", ConvBatchNorm2d(1, 1, 1)), "", "its conv is not a plain Conv2d"),
+        (
+            lambda: nn.SyncBatchNorm.convert_sync_batchnorm(ConvBatchNorm2d(1, 1, 1)),
+            "",
+            "its bn is not a plain BatchNorm2d",
+        ),
     ],
 )
 def test_it_says_what_was_skipped_and_why(make, fused, why):
@@ -78,6 +84,11 @@ def test_the_manual_shows_what_its_example_prints(capsys):
     code, output = re.findall(r"^```\w+\n(.*?)^```", page, re.M | re.S)
     exec(code, {})
     assert capsys.readouterr().out == output
+
+
+def test_a_norm_that_is_left_alone_stands_under_its_parent():
+    (row,) = report(fuse(nn.Sequential(block(branching)))).rows
+    assert (row.block, row.norm) == ("0", "bn")
 
 
 def test_a_model_without_batch_norm():

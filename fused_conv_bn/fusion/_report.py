@@ -9,7 +9,7 @@ from torch import nn
 from fused_conv_bn.fusion import _binding, _blocks
 from fused_conv_bn.fusion._graph import Place, Role
 from fused_conv_bn.fusion._matching import Chain, Match
-from fused_conv_bn.modules import ConvBatchNorm2d
+from fused_conv_bn.modules import ConvBatchNorm2d, _is_plain
 
 
 class Row(NamedTuple):
@@ -84,14 +84,16 @@ def _row(
 ) -> Row:
     parent, _, name = path.rpartition(".")
     if path and type(modules[parent]) is ConvBatchNorm2d:
-        return Row(parent or "(model)", name, "conv + norm, as a ConvBatchNorm2d", "")
+        return Row(parent or "(model)", name, *_of_our_layer(modules[parent]))
     block, fused, skipped = parent, "", []
     if sightings:
         # The innermost block that holds the longest chain; the outermost one saw the most.
-        block, match = max(reversed(sightings), key=lambda each: len(each.match.chain.nodes))
+        holder, match = max(reversed(sightings), key=lambda each: len(each.match.chain.nodes))
         chain = match.chain
+        if chain.place.path:  # Otherwise the holder is the norm itself.
+            block, name = holder, chain.place.path
         widest = next(each for each in sightings if len(each.match.chain.nodes) == len(chain.nodes))
-        name, skipped = chain.place.path, list(widest.match.skipped.values())
+        skipped = list(widest.match.skipped.values())
         fused = " + ".join(_parts(chain)) if len(chain.nodes) > 1 else ""
         if chain.convolution or widest.match.chain.nodes[0].inputs[0].role is not Role.INPUT:
             return Row(block or "(model)", name, fused, "; ".join(skipped))
@@ -105,6 +107,14 @@ def _row(
     if not fused and not skipped:
         skipped.append("no convolution or activation is next to it")
     return Row(block or "(model)", name, fused, "; ".join(skipped))
+
+
+def _of_our_layer(layer: nn.Module) -> tuple[str, str]:
+    """What a ConvBatchNorm2d fuses, and why it does not."""
+    for name, kind in (("conv", nn.Conv2d), ("bn", nn.BatchNorm2d)):
+        if not _is_plain(getattr(layer, name), kind):
+            return "", f"a ConvBatchNorm2d: its {name} is not a plain {kind.__name__} without hooks"
+    return "conv + norm, as a ConvBatchNorm2d", ""
 
 
 def _parts(chain: Chain) -> Iterator[str]:
