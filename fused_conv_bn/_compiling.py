@@ -33,13 +33,8 @@ def run(call: Call) -> Tensor:
     if obstacle is not None:
         _planning.reference_plan(obstacle)
         return _reference.forward(call)
-    stride, padding, dilation, groups, uneven = checked.geometry or (
-        (1, 1),
-        (0, 0),
-        (1, 1),
-        1,
-        False,
-    )
+    geometry = checked.geometry or ((1, 1), (0, 0), (1, 1), 1, False)
+    stride, padding, dilation, groups, uneven = geometry
     sample_scale, scale = (
         (call.scale, 1.0) if isinstance(call.scale, Tensor) else (None, call.scale)
     )
@@ -92,7 +87,7 @@ def _layer(
     residual_after_activation: bool,
     route: str | None,
     wgmma: bool,
-    build: str,
+    build: str,  # Only for the compiler's caches to see.
 ) -> Tensor:
     call = Call(
         input, weight, bias, bn_weight, bn_bias, running_mean, running_var, eps,

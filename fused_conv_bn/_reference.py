@@ -61,6 +61,7 @@ def _convolve(call: Call) -> Tensor:
     if call.weight is None:
         if call.bias is None:
             return call.input
+        # The library route has convolved already, without the bias.
         return call.input + call.bias.to(call.input.dtype)[:, None, None]
     return F.conv2d(
         call.input, call.weight, call.bias, call.stride, call.padding, call.dilation, call.groups

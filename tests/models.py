@@ -46,8 +46,6 @@ def randomized(model):
 
 
 class Block(nn.Module):
-    """Takes its forward and its attributes as arguments."""
-
     def __init__(self, **attributes):
         super().__init__()
         for name, value in {"conv": conv(), "bn": norm(), "act": nn.ReLU(), **attributes}.items():
@@ -55,6 +53,7 @@ class Block(nn.Module):
 
 
 def block(forward, **attributes):
+    """A module with this forward. It has `conv`, `bn` and `act`, which `attributes` may replace."""
     return type("Block", (Block,), {"forward": forward})(**attributes)
 
 
