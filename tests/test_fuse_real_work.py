@@ -9,12 +9,13 @@ import torch
 
 from fused_conv_bn import fuse
 from tests.models import devices, fused_layers, package
-from tests.test_fuse_distributed import torchrun
+from tests.torchrun import torchrun
 
 
 def test_the_example_learns_under_torchrun():
     package("examples.train")
-    output = torchrun(2, "examples.train", "--epochs=1", "--width=4", "--batch=40", "--report")
+    options = ["--epochs=1", "--width=4", "--batch=40", "--report"]
+    output = torchrun(2, "-m", "examples.train", *options)
     assert "9 of 9 BatchNorms are fused" in output
     assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) > 75
 
