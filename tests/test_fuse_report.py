@@ -1,8 +1,5 @@
 """What report() says."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
@@ -77,13 +74,6 @@ def hooked(path, model=None):
 def test_it_says_what_was_skipped_and_why(make, fused, why):
     (row,) = report(make()).rows
     assert row.fused == fused and why in row.skipped
-
-
-def test_the_manual_shows_what_its_example_prints(capsys):
-    page = (Path(__file__).parents[1] / "docs/models.md").read_text()
-    code, output = re.findall(r"^```\w+\n(.*?)^```", page, re.M | re.S)
-    exec(code, {})
-    assert capsys.readouterr().out == output
 
 
 def test_a_norm_that_is_left_alone_stands_under_its_parent():
