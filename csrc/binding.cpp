@@ -237,13 +237,22 @@ void bind_max_pool(py::module_& module) {
 void bind_excitation(py::module_& module) {
   using Bound = OnDevice<Excitation>;
   py::class_<Bound>(module, "Excitation")
-      .def(py::init([](const DeviceFacts& device, DType dtype, bool hard_gate, int32_t batch,
-                       int32_t pixels, int32_t vectors) {
-        return Bound{device, plan_excitation(device, dtype, hard_gate, batch, pixels, vectors)};
-      }))
-      .def_property_readonly("slices", [](const Bound& bound) { return bound.planned.slices; })
-      .def("squeeze", &Bound::launch<launch_squeeze>)
-      .def("excite", &Bound::launch<launch_excite>);
+      .def_static("plan",
+                  [](const DeviceFacts& device, DType dtype, DType parameter_dtype,
+                     Activation activation, float slope, bool hard_gate,
+                     const std::array<int32_t, 4>& sizes) -> std::optional<Bound> {
+                    const auto [batch, pixels, channels, hidden] = sizes;
+                    const auto planned =
+                        plan_excitation({dtype, parameter_dtype, activation, slope, hard_gate,
+                                         batch, pixels, channels, hidden},
+                                        device);
+                    if (!planned) return std::nullopt;
+                    return Bound{device, *planned};
+                  })
+      .def_property_readonly("state_floats",
+                             [](const Bound& bound) { return bound.planned.state_floats(); })
+      .def("forward", &Bound::launch<run_excitation>)
+      .def("backward", &Bound::launch<run_excitation_backward>);
 }
 
 }  // namespace

@@ -10,6 +10,11 @@ namespace fcb {
 constexpr int kBoxSize = 64;
 constexpr int kBoxBytes = kBoxSize * kBoxSize * 2;
 
+// Rows that straddle cache lines take the L2 cache longer.
+constexpr bool straddles(int channels) {
+  return channels % kBoxSize != 0 && kBoxSize % channels != 0;
+}
+
 // Room for a kernel's barriers, in front of boxes that start on the swizzle's period.
 constexpr int kBarrierBytes = 1024;
 

@@ -1,5 +1,5 @@
-// A block's threads form rows, as wide as its tile. A thread keeps one vector of channels, and a
-// row takes every so-manyth pixel of the slice.
+// The two passes. A block's threads form rows, as wide as its tile. A thread keeps one vector of
+// channels, and a row takes every so-manyth pixel of the slice.
 #include "common/elements.cuh"
 #include "common/launch.cuh"
 #include "excitation.h"
@@ -7,7 +7,7 @@
 namespace fcb {
 namespace {
 
-constexpr int kThreads = Excitation::kThreads, kInFlight = 4;
+constexpr int kThreads = Excitation::kPassThreads, kInFlight = 4;
 
 struct Share {
   int sample, slice, first_vector;  // The block's.
@@ -50,6 +50,7 @@ __device__ __forceinline__ float gate_gradient(bool hard, float logit, float gra
   return gradient * gate(false, logit) * gate(false, -logit);
 }
 
+// Each slice's share of the means, or in backward of the logits' gradient.
 template <class T, bool kBackward>
 __global__ void __launch_bounds__(kThreads)
     squeeze_kernel(const __grid_constant__ Excitation excitation, const uint4* input,
@@ -78,7 +79,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < kLanes<T>; ++i) of_threads[threadIdx.x * kLanes<T> + i] = totals[i];
   __syncthreads();
 
-  const int tile_channels = excitation.width * kLanes<T>, channels = excitation.vectors * kLanes<T>;
+  const int tile_channels = excitation.width * kLanes<T>, channels = excitation.channels;
   const int channel = share.first_vector * kLanes<T> + threadIdx.x;
   if (threadIdx.x >= tile_channels || channel >= channels) return;
   float total = 0;
@@ -89,6 +90,7 @@ __global__ void __launch_bounds__(kThreads)
                 : total / excitation.pixels;
 }
 
+// The output, or given its gradient and that of the means, the input's gradient.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     excite_kernel(const __grid_constant__ Excitation excitation, const uint4* input,
@@ -123,8 +125,6 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-}  // namespace
-
 void launch_squeeze(const Queue& queue, const Excitation& excitation, const void* input,
                     const void* grad_output, const float* logits, float* sums) {
   with_type(excitation.dtype, [&](auto element) {
@@ -143,6 +143,31 @@ void launch_excite(const Queue& queue, const Excitation& excitation, const void*
                                              static_cast<const uint4*>(input), logits, grad_means,
                                              static_cast<uint4*>(output));
   });
+}
+
+}  // namespace
+
+void run_excitation(const Queue& queue, const Excitation& excitation, const void* input,
+                    void* reduce_weight, void* reduce_bias, void* expand_weight, void* expand_bias,
+                    float* buffer, void* output) {
+  const ExcitationState state(excitation, buffer);
+  launch_squeeze(queue, excitation, input, nullptr, nullptr, state.squeezed);
+  launch_gate(queue, excitation, {reduce_weight, reduce_bias, expand_weight, expand_bias}, state);
+  launch_excite(queue, excitation, input, state.exciting, nullptr, output);
+}
+
+void run_excitation_backward(const Queue& queue, const Excitation& excitation, const void* input,
+                             void* reduce_weight, void* expand_weight, float* buffer,
+                             const void* grad_output, float* workspace, void* grad_input,
+                             void* grad_reduce_weight, void* grad_reduce_bias,
+                             void* grad_expand_weight, void* grad_expand_bias) {
+  const ExcitationState state(excitation, buffer), gradients(excitation, workspace);
+  launch_squeeze(queue, excitation, input, grad_output, state.exciting, gradients.squeezed);
+  launch_gate_backward(
+      queue, excitation, {reduce_weight, nullptr, expand_weight, nullptr}, state, gradients,
+      {grad_reduce_weight, grad_reduce_bias, grad_expand_weight, grad_expand_bias});
+  if (!grad_input) return;
+  launch_excite(queue, excitation, grad_output, state.exciting, gradients.exciting, grad_input);
 }
 
 }  // namespace fcb

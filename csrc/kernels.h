@@ -105,7 +105,7 @@ void launch_average_corrections(const Queue& queue, const Backward& backward,
 // bn_backward.cu: writes grad_y and grad_residual. Batch statistics need the corrections.
 void launch_gradient(const Queue& queue, const Backward& backward);
 
-// The results of a convolution's own backward, which forms grad_y as it goes and never writes it.
+// The results of our own convolutions' backward.
 struct ConvGradients {
   void* input;    // Dense and channels_last. Null unless it is wanted,
   Vector weight;  // and so is this one's data.

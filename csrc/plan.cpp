@@ -140,8 +140,16 @@ void enter_dense(Plan& plan, const Costs& costs, Contest& contest) {
     return contest.rule_out(obstacle);
   contest.enter(Route::kFolded, Family::kDense, folding_obstacle(problem, Family::kDense),
                 plan_dense_forward(plan, Route::kFolded).cycles, kFoldsReason);
+  double backward = costs.backward();
+  const auto pointwise = problem.needs_grad ? plan_pointwise(problem, plan.device) : std::nullopt;
+  if (pointwise && pointwise->cycles < costs.library_gradients) {
+    // Whatever the two estimates say, our gradients never measure much faster than cuDNN's.
+    constexpr double kMostSavedCycles = 6500;
+    plan.pointwise = pointwise->conv, plan.fuses_gradients = true;
+    backward -= std::min(costs.library_gradients - pointwise->cycles, kMostSavedCycles);
+  }
   contest.enter(Route::kStored, Family::kDense, nullptr,
-                plan_dense_forward(plan, Route::kStored).cycles + costs.apply + costs.backward(),
+                plan_dense_forward(plan, Route::kStored).cycles + costs.apply + backward,
                 stored_reason(problem));
 }
 
@@ -216,13 +224,16 @@ Trace choose_trace(const Problem& problem, Route route) {
 void choose_backward(Plan& plan) {
   const Problem& problem = plan.problem;
   plan.trace = choose_trace(problem, plan.route);
-  if (plan.family == Family::kDepthwise) {
-    plan.fuses_gradients = depthwise_fuses_gradients(problem);
-  } else if (plan.family != Family::kThin || plan.route == Route::kStored) {
-    plan.fuses_gradients = plan.route == Route::kGram;
+  const bool gram = plan.route == Route::kGram;
+  const bool stores_dense = plan.route == Route::kStored && plan.family == Family::kDense;
+  const bool recomputes = plan.route != Route::kStored && plan.family == Family::kThin;
+  // Those two settled it when they entered the contest.
+  if (!stores_dense && !recomputes) {
+    plan.fuses_gradients =
+        gram || (plan.family == Family::kDepthwise && depthwise_fuses_gradients(problem));
   }
-  plan.needs_grad_y = !plan.fuses_gradients ||
-                      (plan.route == Route::kGram && problem.activation != Activation::kNone);
+  plan.needs_grad_y =
+      !plan.fuses_gradients || stores_dense || (gram && problem.activation != Activation::kNone);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "depthwise.h"
 #include "gram.h"
+#include "pointwise.h"
 #include "problem.h"
 
 namespace fcb {
@@ -28,12 +29,13 @@ struct Plan {
   ThinConv differentiating{};  // and backward's.
   DenseConv dense{};
   Gram gram{};
+  PointwiseGradients pointwise{};
   DepthwiseConv depthwise{};
   int32_t padded_group_channels = 0;  // Unless 0, cuDNN gets its groups padded to so many.
 
   // Backward gives the convolution's gradients. Otherwise it gives grad_y, and cuDNN goes on.
   bool fuses_gradients = false;
-  bool needs_grad_y = true;  // As a result, or as room for the gradient behind the activation.
+  bool needs_grad_y = true;  // On the Gram route, as room for the gradient behind the activation.
 
   int32_t partials = 0;  // Moments per channel that forward merges.
   Trace trace = Trace::kNone;

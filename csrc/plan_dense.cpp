@@ -31,9 +31,6 @@ void share_memory(const DeviceFacts& device, DenseTiling& tiling) {
   tiling.buffers = std::min((boxes - tiling.stages * stage_boxes) / 2, DenseTiling::kMaxBuffers);
 }
 
-// Rows that straddle cache lines take the L2 cache longer.
-bool straddles(int channels) { return channels % kBoxSize != 0 && kBoxSize % channels != 0; }
-
 // A soft maximum of the busiest block's time and device memory's. Fitted to an H100.
 double estimate_cycles(const DenseConv& conv, DenseEpilogue epilogue, const DeviceFacts& device) {
   constexpr double kBoxProductCycles = 142, kBoxLoadCycles = 142, kStraddling = 1.5;

@@ -4,18 +4,25 @@
 
 namespace fcb {
 
-Excitation plan_excitation(const DeviceFacts& device, DType dtype, bool hard_gate, int32_t batch,
-                           int32_t pixels, int32_t vectors) {
-  // Slices fill the GPU, but a second one costs a launch to add them up.
-  constexpr int kBlocksPerSm = 4, kLeastLoads = 32;
-  const int tiles = ceil_div(vectors, Excitation::kMaxWidth), width = ceil_div(vectors, tiles);
-  const int most_slices = std::max(1, pixels / (kLeastLoads * (Excitation::kThreads / width)));
-  const int wanted =
-      std::clamp(kBlocksPerSm * device.multiprocessors / (batch * tiles), 1, most_slices);
-  const int slice_pixels = ceil_div(pixels, wanted);
-  return {dtype,       hard_gate, batch, pixels,
-          vectors,     tiles,     width, ceil_div(pixels, slice_pixels),
-          slice_pixels};
+std::optional<Excitation> plan_excitation(Excitation plan, const DeviceFacts& device) {
+  // Each sample's block reads both weights, so they must be small, or small beside its image.
+  const int64_t weights = int64_t{plan.channels} * plan.hidden_channels;
+  if (std::max(plan.channels, plan.hidden_channels) > Excitation::kMaxChannels ||
+      weights > (plan.hidden_channels <= plan.pixels ? 1 << 20 : 1 << 18)) {
+    return std::nullopt;
+  }
+  plan.vectors = plan.channels * element_bytes(plan.dtype) / kVectorBytes;
+  plan.tiles = ceil_div(plan.vectors, Excitation::kMaxWidth);
+  plan.width = ceil_div(plan.vectors, plan.tiles);
+
+  // Slices fill the GPU, and one block adds up all of a sample's.
+  constexpr int kBlocksPerSm = 8, kLeastLoads = 16, kMostSlices = 64;
+  const int rows = Excitation::kPassThreads / plan.width;
+  const int filling = kBlocksPerSm * device.multiprocessors / (plan.batch * plan.tiles);
+  const int slices = std::min({filling, plan.pixels / (kLeastLoads * rows), kMostSlices});
+  plan.slice_pixels = ceil_div(plan.pixels, std::max(slices, 1));
+  plan.slices = ceil_div(plan.pixels, plan.slice_pixels);
+  return plan;
 }
 
 }  // namespace fcb

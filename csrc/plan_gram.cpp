@@ -1,7 +1,8 @@
-// Tiles the Gram route's products and lays out its small matrices.
+// Tiles the products of 1x1 layers, the Gram route's and the plain gradients.
 #include <algorithm>
 
 #include "gram.h"
+#include "pointwise.h"
 
 namespace fcb {
 namespace {
@@ -48,6 +49,10 @@ double small_product_cycles(const GramAlgebra& algebra, const DeviceFacts& devic
                                   (kProductsPerCycle * device.multiprocessors);
 }
 
+bool too_large(const ConvShape& shape) {
+  return shape.in_channels > 2048 || shape.out_channels > 1 << 16;
+}
+
 }  // namespace
 
 const char* gram_obstacle(const Problem& problem) {
@@ -58,10 +63,7 @@ const char* gram_obstacle(const Problem& problem) {
   if (!problem.batch_statistics) return "running statistics need no pass to gather them";
   if (problem.synchronized) return "the Gram route's formulas hold for one process alone";
   if (problem.has_sample_scale) return "the Gram route takes no scale for each sample";
-  if (shape.in_channels > 2048 || shape.out_channels > 1 << 16) {
-    return "the Gram route's matrices would be too large";
-  }
-  return nullptr;
+  return too_large(shape) ? "the Gram route's matrices would be too large" : nullptr;
 }
 
 Choice<Gram> plan_gram(const Problem& problem, const DeviceFacts& device) {
@@ -107,6 +109,24 @@ void lay_out_gram(Gram& gram, Arena& statistics, Arena& forward, Arena& backward
   gram.backward.statistics = backward.take(in * sizeof(Statistics));
   if (!gram.gradient.right.is_matrix)
     gram.backward.gathered = backward.take(gram.algebra.pixels * in * 2);
+}
+
+std::optional<Choice<PointwiseGradients>> plan_pointwise(const Problem& problem,
+                                                         const DeviceFacts& device) {
+  const DenseConv forward = describe_dense(problem);
+  const Patches& input = forward.terms[0].patches;
+  if (!input.is_matrix || too_large(problem.shape)) return std::nullopt;
+  const Patches grad_y = Patches::matrix(input.pixels(), forward.out_channels);
+  const auto of_weight = plan_product(problem.dtype, grad_y, input, false, false, device);
+  const auto of_input =
+      plan_dense({problem.dtype, input.channels, 1, {{grad_y}}}, DenseEpilogue::kMeasuring, device);
+  double cycles = of_weight.cycles;
+  if (problem.input_needs_grad) cycles += kSmallKernelCycles + of_input.cycles;
+  // Beside cuDNN, these kernels lose where rows straddle cache lines, and where its tiles fit.
+  if (straddles(input.channels)) cycles += 0.05 * memory_cycles(problem.input_bytes(), device);
+  if (straddles(grad_y.channels)) cycles += 0.1 * memory_cycles(problem.output_bytes(), device);
+  if (input.channels % kBoxSize == 0 && grad_y.channels % kBoxSize == 0) cycles += 13000;
+  return {{{of_weight.conv, of_input.conv}, cycles}};
 }
 
 }  // namespace fcb

@@ -17,6 +17,12 @@ int32_t count_partials(const Plan& plan) {
                                          : plan.depthwise.partials();
 }
 
+int64_t gradients_workspace_bytes(const Plan& plan) {
+  return plan.family == Family::kThin    ? thin_backward_workspace_bytes(plan.differentiating)
+         : plan.family == Family::kDense ? plan.pointwise.workspace_bytes()
+                                         : plan.depthwise.backward_workspace_bytes();
+}
+
 }  // namespace
 
 void lay_out_memory(Plan& plan) {
@@ -33,11 +39,8 @@ void lay_out_memory(Plan& plan) {
     lay_out_gram(plan.gram, statistics, forward, backward);
   } else {
     backward.take(channels * (sums + 1) * 2 * sizeof(float));
-    if (plan.fuses_gradients) {
-      plan.gradients_offset =
-          backward.take(thin_backward ? thin_backward_workspace_bytes(plan.differentiating)
-                                      : plan.depthwise.backward_workspace_bytes());
-    }
+    if (plan.fuses_gradients)
+      plan.gradients_offset = backward.take(gradients_workspace_bytes(plan));
   }
   if (plan.problem.batch_statistics && !plan.problem.needs_grad) {
     plan.statistics_offset = forward.take(statistics.bytes);

@@ -148,10 +148,7 @@ void gather_sums(const Plan& plan, const Queue& queue, const Backward& backward,
 
 void write_gradients(const Plan& plan, const Queue& queue, const Backward& backward,
                      const BackwardCall& call) {
-  if (!plan.fuses_gradients) {
-    if (call.grad_y || call.grad_residual) launch_gradient(queue, backward);
-    return;
-  }
+  if (plan.needs_grad_y && (call.grad_y || call.grad_residual)) launch_gradient(queue, backward);
   const Operands& of = call.operands;
   if (!of.grad_input && !of.grad_weight) return;
   const ConvGradients gradients{pointer(of.grad_input), of.weight_gradient(plan.problem.dtype),
@@ -159,6 +156,9 @@ void write_gradients(const Plan& plan, const Queue& queue, const Backward& backw
                                 pointer(call.workspace + plan.gradients_offset)};
   if (plan.family == Family::kThin) {
     launch_thin_weight_gradient(queue, at(plan.differentiating, of, 0), backward, gradients);
+  } else if (plan.family == Family::kDense) {
+    launch_pointwise_gradients(queue, plan.pointwise, backward.grad_y, pointer(of.input),
+                               pointer(of.weight), gradients);
   } else {
     launch_depthwise_backward(queue, at(plan.depthwise, of.input, of.weight, 0), backward,
                               gradients);

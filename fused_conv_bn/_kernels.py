@@ -11,7 +11,7 @@ from torch import Tensor
 from fused_conv_bn import _C
 from fused_conv_bn._call import Call, Geometry
 from fused_conv_bn._checks import Checked
-from fused_conv_bn._layout import Layout, dense_layout, is_channels_last, strides_agree
+from fused_conv_bn._layout import Layout, dense_layout, is_channels_last
 
 ROUTES = tuple(_C.Route.__members__)
 DTYPES = {name: getattr(torch, name) for name in _C.DType.__members__}
@@ -169,9 +169,9 @@ def saved_layouts(
 
 
 def _master_weight(given: Sequence[Layout], wanted: Sequence[Layout]) -> Layout | None:
-    if len(given) < 2 or given[1].dtype != torch.float32 or wanted[1].dtype == torch.float32:
+    if len(given) < 2 or wanted[1].dtype == torch.float32:
         return None
-    return given[1] if strides_agree(given[1].shape, given[1].strides, wanted[1].strides) else None
+    return given[1] if given[1].agrees_with(wanted[1]._replace(dtype=torch.float32)) else None
 
 
 def prepare(
@@ -183,7 +183,7 @@ def prepare(
     *,
     conforms: bool,
 ) -> Kernels:
-    """``given`` are the call's operands. ``conforms`` says that the plan was made for dense ones."""
+    """``given`` are the call's operands. ``conforms``: the plan was made for dense ones."""
     route, family, trace = plan.route.name, plan.family.name, plan.trace.name
     output, workspace_bytes = options.output_layout(shape), plan.forward_workspace_bytes
     operands = options.operand_layouts([operand.shape for operand in given], family)

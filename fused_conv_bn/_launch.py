@@ -108,7 +108,8 @@ def backward(
         grad_input = empty(*kernels.operands[0]) if needs[0] else None
         grad_weight = empty(*(kernels.master_weight or kernels.operands[1])) if needs[1] else None
         operands = _operands(kernels, input, weight, grad_input, grad_weight)
-        if kernels.needs_grad_y and not needs_z:
+        # The Gram route needs it only as room for the gradient of z.
+        if kernels.needs_grad_y and (not needs_z if y is None else needs_operands):
             grad_y = empty(*layout)
     elif y is None:  # It is recomputed, and its gradient takes its place.
         operands, y = _operands(kernels, input, weight, None, None), empty(*layout)

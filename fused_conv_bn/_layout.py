@@ -16,6 +16,11 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
 
+    def agrees_with(self, other: "Layout") -> bool:
+        """Whether they differ in nothing but the strides of dimensions of size 1."""
+        alike = (self.shape, self.dtype) == (other.shape, other.dtype)
+        return alike and _strides_agree(self.shape, self.strides, other.strides)
+
 
 def _dispatched_empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
@@ -67,12 +72,12 @@ def conform(tensor: Tensor, layout: Layout) -> Tensor:
     address = tensor.data_ptr()
     if tensor.dtype is dtype and address and not address % ALIGNMENT and not tensor.is_neg():
         own = tensor.stride()
-        if own == strides or strides_agree(shape, own, strides):
+        if own == strides or _strides_agree(shape, own, strides):
             return tensor
     return empty(shape, strides, dtype).copy_(tensor)
 
 
-def strides_agree(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
+def _strides_agree(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
     for size, one, other in zip(shape, first, second, strict=True):
         if one != other and size != 1:
             return False

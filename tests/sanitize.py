@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from fused_conv_bn import _excitation, _pooling
+from fused_conv_bn._activations import Activation
 from tests.layers import DTYPES, HALF_DTYPES, Layer, fused, half_layer, leaves
 from tests.routes import LIBRARY, THIN_ROUTES, WIDE_ROUTES
 
@@ -22,7 +23,6 @@ PASSES = [
     dict(size=(40, 24, 32, 32), residual="before", activation=nn.ReLU6()),
     dict(size=(2, 520, 3, 4), residual="after", activation=nn.GELU(), training=False),
 ]
-# cuDNN has no part in the gradients that these ask for.
 POINTWISE = dict(kernel=(1, 1), activation=nn.ReLU(), residual="before")
 WIDE = {
     "dense": [
@@ -56,8 +56,9 @@ def run(layer, route, poison=False):
 def run_16_bit_kernels(dtype, routes):
     for route in routes:
         kind = "gram" if route.name == "gram" else route.family
-        wanted = dict(requires_grad=("bn_weight",)) if kind == "dense" else {}
         for options in WIDE[kind]:
+            by_cudnn = kind == "dense" and "kernel" not in options
+            wanted = dict(requires_grad=("bn_weight",)) if by_cudnn else {}
             run(half_layer(route, dtype=dtype, **options, **wanted), route)
     for route, options in itertools.product(THIN_ROUTES[::2], STEMS):
         stem = half_layer(route, dtype=dtype, **options, requires_grad=("weight",), autocast=True)
@@ -70,7 +71,8 @@ def run_between_layers(dtype):
         _pooling.max_pool(nn.MaxPool2d(3, 2, 1), image).sum().backward()
         widths = (size[-1], 8), (8, size[-1])
         convolutions = (nn.Conv2d(*pair, 1, device="cuda", dtype=dtype) for pair in widths)
-        _excitation.run("silu", False, None, *convolutions, image).sum().backward()
+        recipe = _excitation.Recipe(Activation("silu"), hard_gate=False)
+        _excitation.run(recipe, None, *convolutions, image).sum().backward()
 
 
 def main():

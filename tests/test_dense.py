@@ -1,8 +1,11 @@
 """The dense convolution kernels."""
 
+from unittest import mock
+
 import pytest
 from torch import nn
 
+from fused_conv_bn import _launch
 from tests import oracle, routes
 from tests.layers import ACTIVATIONS, HALF_DTYPES, half_layer
 from tests.routes import DENSE_FOLDED, DENSE_STORED
@@ -39,6 +42,19 @@ SHAPES = {
 def test_shape(way, shape, residual, dtype):
     options = dict(SHAPES[shape], dtype=dtype, residual=residual, activation=nn.ReLU())
     oracle.check(half_layer(way, **options), way)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    "wanted", [("input",), ("weight", "residual"), ("bn_weight", "residual")], ids=str
+)
+@pytest.mark.parametrize("channels", [(24, 8), (584, 136), (2040, 72)], ids=str)
+def test_a_1x1_layers_gradients_need_no_cudnn(channels, wanted, training):
+    geometry = dict(size=(5, channels[0], 9, 11), out_channels=channels[1], kernel=(1, 1))
+    options = dict(activation=nn.SiLU(), residual="before", scale="per_sample", training=training)
+    layer = half_layer(DENSE_STORED, **geometry, **options, requires_grad=wanted)
+    with mock.patch.object(_launch, "convolution_backward", side_effect=AssertionError):
+        oracle.check(layer, DENSE_STORED)
 
 
 @dtypes

@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fused_conv_bn import _excitation, fuse, use_route
+from fused_conv_bn import _activations, _excitation, fuse, use_route
 from tests import models, oracle
 from tests.guards import Guards
 from tests.layers import DTYPES
 from tests.models import WIDTH, devices, package, twins
 
 DEVICE = "cuda"
+ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU, "leaky_relu": lambda: nn.LeakyReLU(0.3)}
 
 
 class Excitation(nn.Module):
@@ -24,9 +25,9 @@ class Excitation(nn.Module):
         self.pool = nn.AdaptiveAvgPool2d(1)
         self.reduce = nn.Conv2d(channels, hidden, 1, bias=bias)
         self.expand = nn.Conv2d(hidden, channels, 1, bias=bias)
-        self.act = {"relu": nn.ReLU(inplace=True), "silu": nn.SiLU()}[activation]
+        self.act = ACTIVATIONS[activation]()
         self.gate = nn.Hardsigmoid() if hard_gate else nn.Sigmoid()
-        self.settings = activation, hard_gate
+        self.recipe = _excitation.Recipe(_activations.parse(self.act), hard_gate)
         for conv in (self.reduce, self.expand):  # So that the gates differ, and some saturate.
             conv.weight.data *= 4
 
@@ -34,7 +35,7 @@ class Excitation(nn.Module):
         return self.gate(self.expand(self.act(self.reduce(self.pool(x))))) * x
 
     def ours(self, x):
-        return _excitation.run(*self.settings, self.pool, self.reduce, self.expand, x)
+        return _excitation.run(self.recipe, self.pool, self.reduce, self.expand, x)
 
 
 def image(size=(4, WIDTH, 6, 5), dtype=torch.float32):
@@ -71,10 +72,18 @@ def check(module, input, autocast=False, misalignment=0, create_graph=False):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("activation, hard_gate", [("silu", False), ("relu", True)])
 @pytest.mark.parametrize(
-    "size", [(5, 24, 7, 9), (1, 8, 151, 163), (3, 264, 41, 43), (70, 1160, 2, 3)], ids=str
+    "size, hidden",
+    [
+        ((5, 24, 7, 9), 1),
+        ((1, 8, 151, 163), 1031),
+        ((3, 264, 41, 43), 136),
+        ((70, 1160, 2, 3), 7),
+        ((2, 4096, 1, 2), 48),
+    ],
+    ids=str,
 )
-def test_values_and_gradients(size, activation, hard_gate, dtype):
-    module = Excitation(size[1], 7, activation, hard_gate).to(DEVICE, dtype)
+def test_values_and_gradients(size, hidden, activation, hard_gate, dtype):
+    module = Excitation(size[1], hidden, activation, hard_gate).to(DEVICE, dtype)
     check(module, image(size, dtype))
 
 
@@ -88,9 +97,21 @@ def test_under_autocast(dtype, create_graph):
 
 @pytest.mark.gpu
 def test_no_bias_a_frozen_weight_and_a_misaligned_input():
-    module = Excitation(bias=False).to(DEVICE)
+    module = Excitation(activation="leaky_relu", bias=False).to(DEVICE)
     module.expand.requires_grad_(False)
     check(module, image(), misalignment=1)
+
+
+@pytest.mark.gpu
+def test_two_runs_give_the_same_bits_and_a_constant_input_needs_no_gradient():
+    module, input = Excitation(40, 10).to(DEVICE), image((3, 40, 90, 70))
+    parameters = list(module.parameters())
+    first, second, expected = (
+        torch.autograd.grad(function(input).sin().mean(), parameters)
+        for function in (module.ours, module.ours, module)
+    )
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(first, expected)
 
 
 @pytest.mark.gpu
@@ -135,6 +156,7 @@ def test_checkpointing_and_batched_gradients():
         lambda m, x: m.double() and x.double(),
         lambda m, x: m.expand.half() and x,
         lambda m, x: m.cpu() and x,
+        lambda m, x: m.__init__(hidden=4097) or (m.cuda() and x),
         lambda m, x: setattr(m.pool, "output_size", (6, 1)) or x,
         lambda m, x: setattr(m.reduce, "padding", (0, 2)) or x,
         lambda m, x: setattr(m, "expand", nn.Conv2d(3, 1, 1, device=DEVICE)) or x,

@@ -107,6 +107,14 @@ def test_hopper_kernels_are_chosen_on_hopper_alone(options, route, family):
     assert plan(Layer(**options), "A100", _C.Route.gram).route.name == "reference"
 
 
+@pytest.mark.parametrize(
+    "options, ours", [(dict(), True), (dict(stride=2), False), (dict(kernel=(3, 3)), False)]
+)
+def test_a_small_matrix_products_gradients_spare_the_host_a_call_to_cudnn(options, ours):
+    layer = Layer(**dict(WIDENING, size=(32, 576, 14, 14), out_channels=96, **options))
+    assert plan(layer, forced=_C.Route.stored).fuses_gradients == ours
+
+
 def test_a_stem_keeps_no_y_and_leaves_nothing_to_cudnn():
     stem = Layer((256, 3, 224, 224), 64, (7, 7), 2, 3, requires_grad=("weight",), **HALF)
     chosen = plan(stem)

@@ -50,7 +50,9 @@ def _define(source: str, namespace: dict[str, Any]) -> Variant:
 
 def _identity(value: Any) -> str | int:
     is_globals = type(value) is dict and "__builtins__" in value
-    by_value = isinstance(value, _layer.Recipe) or (not is_globals and is_constant(value))
+    by_value = isinstance(value, (_layer.Recipe, _excitation.Recipe)) or (
+        not is_globals and is_constant(value)
+    )
     return repr(value) if by_value else id(value)
 
 
@@ -128,7 +130,7 @@ class _Writer:
 
     def _excite(self, found: Excitation) -> Iterator[str]:
         variable = self._variables[found.nodes[-1]]
-        operands = (found.activation, found.hard_gate, *found.modules, found.input)
+        operands = (found.recipe, *found.modules, found.input)
         arguments = ", ".join(map(self._expression, operands))
         yield f"{variable} = {self._name(_excitation.run)}({arguments})"
         yield f"if {variable} is None:"

@@ -1,5 +1,6 @@
 """Finds the squeeze-and-excitation blocks that follow fused layers."""
 
+import itertools
 import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fused_conv_bn._excitation import ACTIVATIONS
+from fused_conv_bn._excitation import Recipe
 from fused_conv_bn.fusion import _known
 from fused_conv_bn.fusion._graph import Effect, Node, Place, Role, find_users
 from fused_conv_bn.fusion._guards import same
@@ -23,8 +24,7 @@ class Excitation(NamedTuple):
     """Mean, convolution, activation, convolution, gate and product, with nothing in between."""
 
     nodes: tuple[Node, ...]
-    activation: str
-    hard_gate: bool
+    recipe: Recipe
 
     @property
     def input(self) -> Node:
@@ -51,13 +51,12 @@ def find(nodes: list[Node], chains: Iterable[Chain]) -> list[Excitation]:
             continue
         if any(node.effect is Effect.ANY for node in steps):
             continue
-        if any(users[node] != [user] for node, user in zip(steps, steps[1:], strict=False)):
+        if any(users[node] != [user] for node, user in itertools.pairwise(steps)):
             continue
         applied, hard_gate = _known.activation_of(activate), _callee(gate) in _HARD_SIGMOIDS
         if (
             reduce.role is expand.role is Role.CONVOLUTION
             and applied is not None
-            and applied.activation.name in ACTIVATIONS
             and (hard_gate or _callee(gate) in _SIGMOIDS)
             and gate.args == (expand,)
             and set(gate.kwargs) <= ({"inplace"} if gate.target is F.hardsigmoid else set())
@@ -65,7 +64,7 @@ def find(nodes: list[Node], chains: Iterable[Chain]) -> list[Excitation]:
             and product.args in ((mean.args[0], gate), (gate, mean.args[0]))
             and not product.kwargs
         ):
-            found.append(Excitation(steps, applied.activation.name, hard_gate))
+            found.append(Excitation(steps, Recipe(applied.activation, hard_gate)))
     return found
 
 
