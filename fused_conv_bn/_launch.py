@@ -13,7 +13,7 @@ from torch import Tensor
 from fused_conv_bn._call import Call
 from fused_conv_bn._kernels import Kernels
 from fused_conv_bn._layout import conform, dense_layout, empty
-from fused_conv_bn._reference_backward import convolution_backward
+from fused_conv_bn._library import convolution_backward
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -1,5 +1,6 @@
-"""The library route's convolution, which is PyTorch's."""
+"""PyTorch's convolution, for the library route, and its gradients."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from fused_conv_bn._call import Call, Geometry
 from fused_conv_bn._kernels import Kernels
 from fused_conv_bn._layout import aligned
-from fused_conv_bn._reference_backward import convolution_backward
+
+_aten_convolution_backward = torch.ops.aten.convolution_backward.default
 
 
 def convolve(kernels: Kernels, call: Call, weight: Tensor) -> Tensor:
@@ -22,6 +24,28 @@ def convolve(kernels: Kernels, call: Call, weight: Tensor) -> Tensor:
         return output
     options: Any = call.stride, call.padding, call.dilation, call.groups
     return torch.conv2d(aligned(call.input), aligned(weight), None, *options)
+
+
+def convolution_backward(
+    grad_y: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, needs: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of input and weight, where the first two of ``needs`` ask for them."""
+    stride, padding, dilation, groups, _ = geometry
+    wanted = (needs[0], needs[1], False)
+    grad_input, grad_weight, _ = _aten_convolution_backward(
+        grad_y,
+        aligned(input),
+        aligned(weight),
+        None,
+        stride,
+        padding,
+        dilation,
+        False,
+        (0, 0),
+        groups,
+        wanted,
+    )
+    return grad_input, grad_weight
 
 
 def _resize_groups(tensor: Tensor, groups: int, channels: int) -> Tensor:

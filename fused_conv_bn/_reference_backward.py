@@ -5,7 +5,6 @@ is the tests' second opinion of the fused backward. It starts again from the lay
 ``y`` or saved statistics would be constants to autograd, and the second order silently wrong.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,8 +14,7 @@ from fused_conv_bn import _activations
 from fused_conv_bn._activations import Activation
 from fused_conv_bn._call import Geometry
 from fused_conv_bn._layout import aligned
-
-_aten_convolution_backward = torch.ops.aten.convolution_backward.default
+from fused_conv_bn._library import convolution_backward
 
 
 class Layer(NamedTuple):
@@ -43,28 +41,6 @@ class Gradients(NamedTuple):
     bn_weight: Tensor | None
     bn_bias: Tensor | None
     residual: Tensor | None
-
-
-def convolution_backward(
-    grad_y: Tensor, input: Tensor, weight: Tensor, geometry: Geometry, needs: Sequence[bool]
-) -> tuple[Tensor | None, Tensor | None]:
-    """The gradients of input and weight, where the first two of ``needs`` ask for them."""
-    stride, padding, dilation, groups, _ = geometry
-    wanted = (needs[0], needs[1], False)
-    grad_input, grad_weight, _ = _aten_convolution_backward(
-        grad_y,
-        aligned(input),
-        aligned(weight),
-        None,
-        stride,
-        padding,
-        dilation,
-        False,
-        (0, 0),
-        groups,
-        wanted,
-    )
-    return grad_input, grad_weight
 
 
 def backward(
