@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import subprocess
-import zlib
 from pathlib import Path
 
 import pybind11
@@ -35,52 +34,69 @@ def cuda_home() -> Path:
     return Path(re.findall(r"^#\$ TOP=(.*)$", steps.stderr, re.MULTILINE)[0]).resolve()
 
 
-def architecture_flags() -> list[str]:
-    """For TORCH_CUDA_ARCH_LIST, or the GPUs present. Before 8.0, the package uses plain PyTorch."""
-    present = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
-    default = " ".join(f"{major}.{minor}" for major, minor in present if major >= 8)
-    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST") or default or FALLBACK_ARCHITECTURES
-    flags = set()
+def check_compiler(home: Path) -> None:
+    nvcc = home / "bin/nvcc"
+    banner = subprocess.check_output([nvcc, "--version"], text=True) if nvcc.exists() else ""
+    release = re.search(r"release (\d+)\.(\d+)", banner)
+    if not release or (int(release[1]), int(release[2])) < (12, 8):
+        raise SystemExit(
+            f"{nvcc} is missing or older than 12.8. Set CUDA_HOME to a newer toolkit, or unset it "
+            "to use the compiler among the build requirements."
+        )
+
+
+def gpus_present() -> str:
+    # A driver that is too old for this torch lets it count GPUs, but not ask about them.
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    present = {torch.cuda.get_device_capability(i) for i in range(count)}
+    return " ".join(f"{major}.{minor}" for major, minor in present if major >= 8)
+
+
+def architectures() -> dict[str, str]:
+    """Maps each kind of code that the build will hold to the PTX that it is compiled from."""
+    wanted = os.environ.get("TORCH_CUDA_ARCH_LIST") or gpus_present() or FALLBACK_ARCHITECTURES
+    machine_code, ptx = {}, {}
     for entry in wanted.replace(";", " ").split():
         match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
         if not match:
             raise SystemExit(f"TORCH_CUDA_ARCH_LIST takes entries like 8.6 or 9.0+PTX, not {entry}")
-        number = match[1] + match[2]
-        if int(number) < 80:
+        major, minor = int(match[1]), int(match[2])
+        if major < 8:  # There the package uses plain PyTorch.
             continue
-        target = "90a" if number == "90" else number  # wgmma exists in sm_90a alone.
-        flags.add(f"-gencode=arch=compute_{target},code=sm_{target}")
+        # The sources differ for 8.x, 9.0 and later only, and each PTX costs a pass of the compiler.
+        virtual = f"compute_{min(major, 10)}0"
+        suffix = "a" if major == 9 else ""  # wgmma exists in sm_90a alone.
+        machine_code[major, minor] = (f"sm_{major}{minor}{suffix}", virtual + suffix)
         if match[3]:
-            flags.add(f"-gencode=arch=compute_{number},code=compute_{number}")
-    if not flags:
+            ptx[virtual] = virtual
+    if not machine_code:
         raise SystemExit(f"TORCH_CUDA_ARCH_LIST must have 8.0 or later, but is {wanted!r}")
-    return sorted(flags)
+    return dict(machine_code[key] for key in sorted(machine_code)) | ptx
 
 
-home = cuda_home()
+home, codes = cuda_home(), architectures()
+check_compiler(home)
 cpp_extension.CUDA_HOME = str(home)
 # The module has its own CUDA runtime, so the compiler's version need not be torch's.
 cpp_extension._check_cuda_version = lambda *_: None  # type: ignore[assignment]
+# While this is None, as in a CPU-only torch, ninja is not told which headers a .cu file reads.
+torch.version.cuda = torch.version.cuda or "12.8"
 
 # BuildExtension turns these conversions off for the sake of torch's headers.
 CONVERSIONS = ["HALF_OPERATORS", "HALF_CONVERSIONS", "HALF2_OPERATORS", "BFLOAT16_CONVERSIONS"]
-headers = sorted(path for path in CSRC.rglob("*") if path.suffix in (".h", ".cuh"))
-# Under a CPU-only torch, ninja does not learn nvcc's headers. A changed flag makes it recompile.
-checksum = zlib.crc32(b"".join(path.read_bytes() for path in headers))
 extension = cpp_extension.CUDAExtension(
     "fused_conv_bn._C",
     sources=sorted(str(path) for path in CSRC.iterdir() if path.suffix in (".cu", ".cpp")),
-    depends=[str(path) for path in headers],
     extra_compile_args={
         "cxx": ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden"],
         "nvcc": [
             "-std=c++17",
             "-O3",
             "-DNDEBUG",  # An assert in CuTe is a call, around which ptxas serialises wgmma.
-            f"-DFCB_HEADERS={checksum}",
+            f'-DFCB_ARCHITECTURES="{" ".join(codes)}"',
             "-Xcompiler=-fvisibility=hidden",
             *(f"-U__CUDA_NO_{name}__" for name in CONVERSIONS),
-            *architecture_flags(),
+            *(f"-gencode=arch={virtual},code={code}" for code, virtual in codes.items()),
         ],
     },
     extra_link_args=["-Wl,--exclude-libs,ALL"],
@@ -93,4 +109,9 @@ extension.include_dirs = [
 extension.library_dirs = [str(home / "lib64"), str(home / "lib")]
 extension.libraries = ["cudart_static", "dl", "rt", "pthread"]
 
-setup(ext_modules=[extension], cmdclass={"build_ext": cpp_extension.BuildExtension})
+setup(
+    ext_modules=[extension],
+    cmdclass={"build_ext": cpp_extension.BuildExtension},
+    # Ninja decides what is stale. Setuptools would miss a change of flags or architectures.
+    options={"build_ext": {"force": True}},
+)

@@ -4,8 +4,22 @@
 namespace fcb {
 namespace {
 
-// Never launched: its attributes tell which of the build's architectures the driver chose.
+// Never launched: its attributes tell which of the build's architectures the driver chose. They
+// give the same versions for sm_90a and for compute_90's PTX, so a launch bound marks the former.
+constexpr int kWgmmaMark = 128;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__global__ void __launch_bounds__(kWgmmaMark) witness_kernel() {}
+#else
 __global__ void witness_kernel() {}
+#endif
+
+// Python chooses a remedy by the error's name.
+void require(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string(cudaGetErrorName(status)) + ": " +
+                           cudaGetErrorString(status));
+}
 
 }  // namespace
 
@@ -19,32 +33,27 @@ void enter_device(int index) {
 }
 
 DeviceFacts inspect_device(int index) {
-  enter_device(index);
+  require(cudaSetDevice(index));
   const auto attribute = [&](cudaDeviceAttr name) {
     int value = 0;
-    check(cudaDeviceGetAttribute(&value, name, index), "reading the device's attributes");
+    require(cudaDeviceGetAttribute(&value, name, index));
     return value;
   };
   cudaFuncAttributes code{};
-  check(cudaFuncGetAttributes(&code, witness_kernel), "looking for this GPU's code in the build");
+  require(cudaFuncGetAttributes(&code, witness_kernel));
 
   DeviceFacts facts;
   facts.index = index;
   facts.multiprocessors = attribute(cudaDevAttrMultiProcessorCount);
   facts.shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
-  // setup.py compiles 9.0 as sm_90a.
-  facts.wgmma = attribute(cudaDevAttrComputeCapabilityMajor) == 9 && code.ptxVersion == 90;
+  facts.wgmma = code.maxThreadsPerBlock == kWgmmaMark;
   facts.dependent_launch = code.ptxVersion >= 90;
   return facts;
 }
 
 std::string describe_build() {
-  std::string text = "CUDA " + std::to_string(CUDART_VERSION / 1000) + "." +
-                     std::to_string(CUDART_VERSION % 1000 / 10) + " for";
-  for (const int architecture : {__CUDA_ARCH_LIST__}) {
-    text += " sm_" + std::to_string(architecture / 10);
-  }
-  return text;
+  return "CUDA " + std::to_string(CUDART_VERSION / 1000) + "." +
+         std::to_string(CUDART_VERSION % 1000 / 10) + " for " FCB_ARCHITECTURES;
 }
 
 }  // namespace fcb
