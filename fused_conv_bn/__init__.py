@@ -1,8 +1,11 @@
 """``activation(scale * batch_norm(conv2d(x)) + residual)`` in as few passes as it can take."""
 
-from fused_conv_bn.functional import batch_norm, explain, forward, use_route
-from fused_conv_bn.fusion import fuse, report, unfuse
-from fused_conv_bn.modules import ConvBatchNorm2d
+from fused_conv_bn import _support
+
+with _support.checked_import():
+    from fused_conv_bn.functional import batch_norm, explain, forward, use_route
+    from fused_conv_bn.fusion import fuse, report, unfuse
+    from fused_conv_bn.modules import ConvBatchNorm2d
 
 __all__ = [
     "ConvBatchNorm2d",

@@ -84,6 +84,10 @@ def _main() -> None:
         print(f"device  {torch.cuda.get_device_name()}")
     else:
         print("device  CPU. No GPU was found, so this runs plain PyTorch and is no faster than it.")
+        if torch.version.cuda is None:
+            print("        This torch has no CUDA. To use a GPU, install a CUDA build of torch.")
+        else:
+            print(f"        This torch needs a GPU with a driver for CUDA {torch.version.cuda}.")
     size = "x".join(map(str, options.input))
     print(f"layer   {size} -> {options.channels}, kernel {options.kernel}, {options.dtype}")
 

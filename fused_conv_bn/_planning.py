@@ -2,14 +2,13 @@
 
 import functools
 import math
-import warnings
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fused_conv_bn import _C, _checks, _kernels
+from fused_conv_bn import _C, _checks, _kernels, _support
 from fused_conv_bn._cache import SignatureCache
 from fused_conv_bn._call import Call
 from fused_conv_bn._kernels import DTYPE_NAMES, Kernels
@@ -104,15 +103,14 @@ def tensor_obstacle(call: Call, checked: _checks.Checked) -> str | None:
 @functools.cache
 def device_facts(index: int, wgmma: bool) -> _C.DeviceFacts | str:
     """What the build can do on a GPU, or why it can do nothing."""
+    if reason := _support.torch_obstacle():  # The import has warned.
+        return reason
     try:
         with torch.cuda.device(index):
             facts = _C.inspect_device(index)
     except RuntimeError as error:
-        reason = (
-            f"this build ({_C.describe_build()}) cannot run on "
-            f"{torch.cuda.get_device_name(index)} ({error})"
-        )
-        warnings.warn(f"fused_conv_bn uses plain PyTorch: {reason}", stacklevel=1)
+        reason = _support.device_obstacle(index, _C.describe_build(), str(error))
+        _support.warn(reason)
         return reason
     facts.wgmma &= wgmma
     return facts

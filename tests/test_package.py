@@ -31,7 +31,13 @@ def test_the_binary_loads_without_torch():
         "spec.loader.exec_module(module := util.module_from_spec(spec))\n"
         "print(module.describe_build(), 'libtorch' in open('/proc/self/maps').read())",
     )
-    assert re.fullmatch(r"CUDA \d+\.\d for( sm_\d+)+ False\n", result.stdout), result.stderr
+    build = r"CUDA \d+\.\d for( sm_\d+a?)+( compute_\d+)*"
+    assert re.fullmatch(build + " False\n", result.stdout), result.stderr
+
+
+def test_the_package_ships_its_types():
+    names = {path.name for path in Path(fused_conv_bn.__file__).parent.iterdir()}
+    assert {"py.typed", "_C.pyi"} <= names
 
 
 def test_demo():
