@@ -1,10 +1,11 @@
 # Each target makes its own environment in .venv and builds what it needs.
 PYTHON ?= python3
+CUDA ?= 12.8
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 RUN := .venv/bin/python
 CXX_FILES := $(shell find csrc -type f)
 
-.PHONY: build demo test lint format bench clean
+.PHONY: build wheel toolchain demo test lint format bench clean
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -16,6 +17,18 @@ CXX_FILES := $(shell find csrc -type f)
 
 build: .venv/ready
 	$(RUN) setup.py --quiet build_ext --inplace
+
+# For this machine, from the objects of `make build`. .ci/build-wheel makes a release wheel.
+wheel: .venv/ready
+	rm -rf build/lib.* dist/*.whl
+	$(RUN) -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist .
+
+# What a release wheel is built and repaired with. The sysroot sets the oldest glibc that it needs.
+toolchain:
+	rm -rf .toolchain
+	micromamba create --quiet --yes --prefix $(CURDIR)/.toolchain --override-channels \
+	  --channel conda-forge cuda-nvcc=$(CUDA) cuda-cudart-static=$(CUDA) gxx_linux-64=13 \
+	  sysroot_linux-64=2.28 auditwheel patchelf wheel
 
 demo: build
 	$(RUN) -m fused_conv_bn $(ARGS)
@@ -38,4 +51,4 @@ format: .venv/ready
 	.venv/bin/clang-format -i $(CXX_FILES)
 
 clean:
-	rm -rf build fused_conv_bn/*.so
+	rm -rf build dist wheelhouse fused_conv_bn/*.so
