@@ -88,7 +88,15 @@ extension = cpp_extension.CUDAExtension(
     "fused_conv_bn._C",
     sources=sorted(str(path) for path in CSRC.iterdir() if path.suffix in (".cu", ".cpp")),
     extra_compile_args={
-        "cxx": ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden"],
+        "cxx": [
+            "-std=c++17",
+            "-O2",
+            "-g0",
+            "-fvisibility=hidden",
+            # Keeps pybind11's registry apart from torch's. Or our exceptions would pass through
+            # torch's translators, whose C++ runtime is not a release wheel's.
+            '-DPYBIND11_COMPILER_TYPE="fused_conv_bn"',
+        ],
         "nvcc": [
             "-std=c++17",
             "-O3",

@@ -1,5 +1,6 @@
 """The package as a user meets it: its surface, its binary, its demo and its docs."""
 
+import ctypes
 import re
 import subprocess
 import sys
@@ -33,6 +34,13 @@ def test_the_binary_loads_without_torch():
     )
     build = r"CUDA \d+\.\d for( sm_\d+a?)+( compute_\d+)*"
     assert re.fullmatch(build + " False\n", result.stdout), result.stderr
+
+
+def test_an_exception_leaves_the_systems_cpp_runtime_as_it_was():
+    uncaught_exceptions = ctypes.CDLL("libstdc++.so.6")._ZSt19uncaught_exceptionsv
+    with pytest.raises(RuntimeError):
+        _C.inspect_device(9999)
+    assert uncaught_exceptions() == 0
 
 
 def test_the_package_ships_its_types():
