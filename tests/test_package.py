@@ -1,5 +1,6 @@
 """The package as a user meets it: its surface, its binary, its demo and its docs."""
 
+import ctypes
 import re
 import subprocess
 import sys
@@ -31,7 +32,20 @@ def test_the_binary_loads_without_torch():
         "spec.loader.exec_module(module := util.module_from_spec(spec))\n"
         "print(module.describe_build(), 'libtorch' in open('/proc/self/maps').read())",
     )
-    assert re.fullmatch(r"CUDA \d+\.\d for( sm_\d+)+ False\n", result.stdout), result.stderr
+    build = r"CUDA \d+\.\d for( sm_\d+a?)+( compute_\d+)*"
+    assert re.fullmatch(build + " False\n", result.stdout), result.stderr
+
+
+def test_an_exception_leaves_the_systems_cpp_runtime_as_it_was():
+    uncaught_exceptions = ctypes.CDLL("libstdc++.so.6")._ZSt19uncaught_exceptionsv
+    with pytest.raises(RuntimeError):
+        _C.inspect_device(9999)
+    assert uncaught_exceptions() == 0
+
+
+def test_the_package_ships_its_types():
+    names = {path.name for path in Path(fused_conv_bn.__file__).parent.iterdir()}
+    assert {"py.typed", "_C.pyi"} <= names
 
 
 def test_demo():
