@@ -77,6 +77,12 @@ def describe_machine() -> dict[str, str]:
     }
 
 
+def to_json(results: dict[str, object]) -> str:
+    """With four significant digits, and a line for each row."""
+    rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.4g}"))
+    return json.dumps(rounded).replace("[{", "[\n{").replace("}, ", "},\n") + "\n"
+
+
 def main() -> None:
     parser = make_parser()
     arguments = parser.parse_args()
@@ -90,7 +96,7 @@ def main() -> None:
     for suite in arguments.suite:
         results[suite] = SUITES[suite](arguments)
         if arguments.json:  # After each suite, so that an interruption loses little.
-            arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+            arguments.json.write_text(to_json(results))
 
 
 if __name__ == "__main__":

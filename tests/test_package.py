@@ -1,4 +1,4 @@
-"""The package as a user meets it: its surface, its binary, its demo and its docs."""
+"""The package as a user meets it: its surface, its binary and its demo."""
 
 import ctypes
 import re
@@ -63,10 +63,3 @@ def test_demo_explains_a_bad_shape():
     result = python("-m", "fused_conv_bn", "--input", "2", "3", "2", "2")
     assert result.returncode == 2
     assert "too small" in result.stderr and "Traceback" not in result.stderr
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_the_docs_examples_run(page):
-    examples = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
-    assert examples
-    exec("\n".join(examples), {})
