@@ -20,7 +20,7 @@ from fused_conv_bn._call import Call
 from fused_conv_bn._kernels import Kernels, Options
 
 # Before 2.8, a strict torch.export cannot be told from torch.compile.
-_TELLS_EXPORT_APART = torch.__version__ >= "2.8" and hasattr(torch.compiler, "_is_exporting_flag")
+_TELLS_EXPORT_APART = torch.__version__ >= "2.8"
 # The compiler's caches on disk see only Dynamo's graph. This tells them that the planner changed.
 _BUILD = f"{os.path.getsize(_C.__file__)} bytes at {os.path.getmtime(_C.__file__)}"
 

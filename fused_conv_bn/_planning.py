@@ -56,8 +56,10 @@ def kernels_can_differentiate(grad_output: Tensor) -> bool:
 
 
 def is_exporting() -> bool:
-    """Some releases' torch.compiler.is_exporting() is true under torch.compile as well."""
-    return getattr(torch.compiler, "_is_exporting_flag", False)
+    """Where torch has the flag, its is_exporting() may be true under torch.compile as well."""
+    if hasattr(torch.compiler, "_is_exporting_flag"):
+        return bool(torch.compiler._is_exporting_flag)
+    return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
 
 
 def reference_plan(reason: str) -> Plan:
