@@ -20,7 +20,7 @@ def run(module, *arguments):
 
 
 def test_the_manuals_plots_show_its_results(tmp_path):
-    package("matplotlib")
+    package("matplotlib"), package("tqdm")
     results = ROOT / "docs/results.json"
     result = run("benchmarks.plots", results, tmp_path)
     assert result.returncode == 0, result.stderr
@@ -33,7 +33,7 @@ def test_the_manuals_plots_show_its_results(tmp_path):
 
 @pytest.mark.parametrize("text", ["", "[]", '{"machine": {"card": "", "torch": ""}}'])
 def test_other_files_are_refused_in_a_sentence(text, tmp_path):
-    package("matplotlib")
+    package("matplotlib"), package("tqdm")
     (tmp_path / "other.json").write_text(text)
     result = run("benchmarks.plots", tmp_path / "other.json", tmp_path)
     assert result.returncode == 2 and "other.json" in result.stderr
@@ -41,13 +41,14 @@ def test_other_files_are_refused_in_a_sentence(text, tmp_path):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_without_a_gpu_the_benchmarks_say_so():
+    package("tqdm")
     result = run("benchmarks", "host")
     assert result.returncode == 1 and "need a CUDA GPU" in result.stderr
 
 
 @pytest.mark.gpu
 def test_a_model_is_timed_into_json_with_card_and_versions(tmp_path):
-    package("torchvision")
+    package("torchvision"), package("tqdm")
     options = "--model resnet18 --case infer --batch 2 --size 32 --no-compile --kernels".split()
     result = run("benchmarks", "models", *options, "--json", tmp_path / "results.json")
     assert result.returncode == 0, result.stderr

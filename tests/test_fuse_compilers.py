@@ -30,6 +30,13 @@ def mixed_model():
     return nn.Sequential(frozen, models.YoloBottleneck(), models.FeatureGetter())
 
 
+def test_compile_takes_a_fused_sequential_of_fused_blocks():
+    inner = nn.Sequential(models.conv(), models.norm())
+    fused, plain = twins(nn.Sequential(inner, nn.ReLU()))
+    compiled, input = torch.compile(fused, fullgraph=True, backend="eager"), images()
+    torch.testing.assert_close(compiled(input), plain(input), **CLOSE)
+
+
 @devices
 @pytest.mark.parametrize("make", [ResNet, mixed_model])
 def test_compile_makes_one_graph_for_every_batch_size(device, make):

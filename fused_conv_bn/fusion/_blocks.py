@@ -23,6 +23,8 @@ from fused_conv_bn.fusion._guards import MISS
 
 # A block that has needed more, perhaps for a number that changes each step, is not traced again.
 VARIANT_LIMIT = 8
+# An older torch.compile cannot trace every guard, and would not reach the kernels anyway.
+_COMPILER_TAKES_GUARDS = torch.__version__ >= "2.8"
 
 
 @dataclass
@@ -97,8 +99,11 @@ def has_global_hooks() -> bool:
 def _forward(owner: _binding.Owner, /, *args: Any, **kwargs: Any) -> Any:
     module, variants = owner.module(), owner.state
     compiling = torch.compiler.is_compiling()
-    exporting = _planning.is_exporting() if compiling else _planning._tracing_state() is not None
-    if not exporting and not has_global_hooks():
+    if compiling:
+        plain = _planning.is_exporting() or not _COMPILER_TAKES_GUARDS
+    else:
+        plain = _planning._tracing_state() is not None
+    if not plain and not has_global_hooks():
         for variant in variants:
             output = variant(module, args, kwargs)
             if output is not MISS:
