@@ -131,8 +131,11 @@ void launch_moments_kernel(const Queue& queue, const Sweep& sweep, const void* y
                            const Normalization& norm, const RunningUpdate& update) {
   with_sweep_variant(sweep, false, [&](auto element, auto general) {
     using T = decltype(element);
-    launch_sweep<moments_kernel<T, general()>>(queue, sweep, sizeof(ReductionSpace<T, Moments>),
-                                               sweep, y, partials, norm, update);
+    // It claims no spare shared memory: its registers keep a third block out, and its loads in
+    // flight need the room as L1 cache.
+    launch<moments_kernel<T, general()>>(queue, sweep.blocks(), Sweep::kThreads,
+                                         sizeof(ReductionSpace<T, Moments>), sweep, y, partials,
+                                         norm, update);
   });
 }
 

@@ -137,9 +137,9 @@ struct Sweep {
   uint32_t stride_vectors;  // what that comes to in the tensor,
   uint32_t stride_columns;  // and in the tile's columns.
 
-  // In a grid of one wave, a block claims so much that no more than kBlocksPerSm fit. Blocks are
-  // placed while the last kernel drains, and would otherwise crowd onto the multiprocessors that
-  // finish first.
+  // A block claims so much that no more than kBlocksPerSm fit, which is what `slices` counts on.
+  // With more, a long grid ends in a thin wave, and a short one, placed while the last kernel
+  // drains, crowds onto the multiprocessors that finish first.
   int32_t least_shared_bytes;
 
   int32_t blocks() const { return tiles.value * slices; }

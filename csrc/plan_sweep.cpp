@@ -102,9 +102,7 @@ std::optional<Sweep> plan_sweep(const Problem& problem, const DeviceFacts& devic
   sweep.stride = Divisor(sweep.slices * sweep.busy_threads);
   sweep.stride_columns = sweep.stride.value % tile.width;
   sweep.stride_vectors = sweep.stride.value / tile.width * sweep.row_vectors + sweep.stride_columns;
-  if (sweep.blocks() <= blocks_per_sm * device.multiprocessors) {
-    sweep.least_shared_bytes = device.shared_bytes / (Sweep::kBlocksPerSm + 1) + 1024;
-  }
+  sweep.least_shared_bytes = device.shared_bytes / (Sweep::kBlocksPerSm + 1) + 1024;
   return sweep;
 }
 
