@@ -200,16 +200,20 @@ void choose_route(Plan& plan, std::optional<Route> forced) {
     return contest.decide(plan, 0);
   }
   const Costs costs(problem, plan.device);
+  double least_lead = 1;  // That the library needs over our routes.
   if (problem.groups > 1) {
     enter_depthwise(plan, costs, contest);
   } else if (problem.shape.in_channels <= ThinTiling::kMaxChannels) {
     enter_thin(plan, costs, contest);
   } else {
     enter_dense(plan, costs, contest);
+    // With backward, the estimates are too rough to settle a near tie. Ours cost the host less.
+    if (problem.needs_grad) least_lead = 1.03;
   }
   enter_gram(plan, contest);
-  contest.decide(plan, library_forward_cycles(problem, plan.device) + costs.moments + costs.apply +
-                           costs.backward());
+  const double library =
+      library_forward_cycles(problem, plan.device) + costs.moments + costs.apply + costs.backward();
+  contest.decide(plan, least_lead * library);
 }
 
 // A residual that went into the activation may be overwritten before backward, so it is not kept.

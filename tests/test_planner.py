@@ -115,6 +115,15 @@ def test_a_small_matrix_products_gradients_spare_the_host_a_call_to_cudnn(option
     assert plan(layer, forced=_C.Route.stored).fuses_gradients == ours
 
 
+@pytest.mark.parametrize(
+    "channels, options, route",
+    [(960, dict(), "stored"), (1152, dict(training=False, requires_grad=()), "library")],
+)
+def test_a_near_tie_goes_to_our_kernels_only_if_backward_follows(channels, options, route):
+    layer = Layer(**dict(WIDENING, size=(256, channels, 7, 7), out_channels=320, **options))
+    assert plan(layer).route.name == route
+
+
 def test_a_stem_keeps_no_y_and_leaves_nothing_to_cudnn():
     stem = Layer((256, 3, 224, 224), 64, (7, 7), 2, 3, requires_grad=("weight",), **HALF)
     chosen = plan(stem)
