@@ -94,7 +94,7 @@ def _row(
             block, name = holder, chain.place.path
         widest = next(each for each in sightings if len(each.match.chain.nodes) == len(chain.nodes))
         skipped = list(widest.match.skipped.values())
-        fused = " + ".join(_parts(chain)) if len(chain.nodes) > 1 else ""
+        fused = " + ".join(_parts(chain)) if chain.fuses else ""
         if chain.convolution or widest.match.chain.nodes[0].inputs[0].role is not Role.INPUT:
             return Row(block or "(model)", name, fused, "; ".join(skipped))
     # Nothing is known of its input, so say what kept the trace from seeing that.
