@@ -5,6 +5,7 @@
 #include "planner/planner.h"
 #include "python/call.h"
 #include "python/graph.h"
+#include "python/lookups.h"
 #include "source_digest.h"  // setup.py writes it.
 
 namespace py = pybind11;
@@ -193,6 +194,9 @@ PYBIND11_MODULE(_C, module) {
            "shared_bytes"_a, "wgmma"_a, "dependent_launch"_a)
       .def_readwrite("wgmma", &fcb::DeviceFacts::wgmma);
   fcb::bind_program(module);
+  py::class_<fcb::Lookups>(module, "Lookups")
+      .def(py::init<size_t, size_t, const fcb::Lookups::Rows&, fcb::Lookups::Results>())
+      .def("run", &fcb::Lookups::run);
   module.def("inspect_device", fcb::inspect_device);
   module.def("describe_build", fcb::describe_build);
   module.attr("SOURCE_DIGEST") = FCB_SOURCE_DIGEST;

@@ -59,6 +59,19 @@ class Program:
         self, which: int, stream: int, switches: Sequence[bool], allocate: Callable[[int], Any], /
     ) -> Launcher: ...
 
+class Lookups:
+    def __init__(
+        self,
+        constants: int,
+        arguments: int,
+        rows: Sequence[tuple[str, Sequence[int]]],
+        results: Sequence[tuple[Sequence[int], bool]],
+        /,
+    ) -> None: ...
+    def run(
+        self, constants: tuple[Any, ...], arguments: tuple[Any, ...], /
+    ) -> tuple[tuple[Any, ...], ...] | None: ...
+
 def plan(
     graph: Any, device: DeviceFacts, route: str | None, red_zones: bool, /
 ) -> Program | tuple[int, str]: ...

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_conv_bn.fusion import _layer
+from fused_conv_bn.fusion import _layer, _tabulating
 from fused_conv_bn.fusion._matching import Chain, Match
 from fused_conv_bn.fusion._regions import finding, running
 from fused_conv_bn.fusion._regions.region import Region
@@ -35,16 +35,18 @@ def generate(guards: Guards, nodes: list[Node], matches: list[Match]) -> Variant
     body = [f"return {guards.name(PLAIN)}"]
     if nodes:
         body = list(_Writer(guards, nodes).body(chains))
-    source = "\n    ".join(["def fused_forward(module, args, kwargs):", *guards.lines, *body])
-    return _define(source + "\n", dict(guards.namespace))
+    return _define(list(guards.lines), body, dict(guards.namespace))
 
 
-def _define(source: str, namespace: dict[str, Any]) -> Variant:
+def _define(guards: list[str], body: list[str], namespace: dict[str, Any]) -> Variant:
     """torch.compile tells functions apart by their code, so equal blocks must share one function,
     and blocks that differ only in their namespace must not share code."""
-    key = (source, *map(_identity, namespace.values()))
+    key = ("\n".join((*guards, *body)), *map(_identity, namespace.values()))
     variant = _variants.get(key)
     if variant is None:
+        lines = _tabulating.tabulated(guards, body, namespace)
+        indented = map(_tabulating.indented, lines)
+        source = "\n".join(["def fused_forward(module, args, kwargs):", *indented, ""])
         name = f"<fused forward {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
         linecache.cache[name] = (len(source), None, source.splitlines(True), name)  # Tracebacks.
         exec(compile(source, name, "exec"), namespace)

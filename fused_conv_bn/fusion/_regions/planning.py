@@ -41,7 +41,7 @@ class Segment:
 
     def run(self, values: list[Any], momenta: tuple[Any, ...]) -> Tensor:
         known, scalars = self._latest
-        if known is not momenta:
+        if known != momenta:
             scalars = tuple(
                 each if at is None else (*each[:3], momenta[at]) for each, at in self._scalars
             )

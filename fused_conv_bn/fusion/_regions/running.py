@@ -64,26 +64,22 @@ def begin(
         return None
     if type(first) is not Tensor or first.is_nested or not gate.may_reach_kernels(first):
         return None
-    try:
-        tensors, momenta = region.tensors(modules), region.momenta(modules)
-        settings = region.settings(modules)
-    except (AttributeError, KeyError):
+    found = region.read(inputs + modules)
+    if found is None:
         return None
-    given = [*inputs, *tensors]
-    types = tuple(map(type, given))
+    given, types, settings, momenta, present = found
     if not _TENSOR_TYPES.issuperset(types) or not _MOMENTUM_TYPES.issuperset(map(type, momenta)):
         return None
-    present = [tensor for tensor in given if tensor is not None]
     sizes = first.shape, present[min(len(inputs), len(present) - 1)].shape
     outline = (
-        types,
         sizes,
-        *settings,
+        types,
+        settings,
         cache.modes(first),
         allows_tf32_convolutions(),
         gate.settings(),
     )
-    values = [*inputs, *region.blanks, *tensors]
+    values = list(given)
     stretch: Stretch = region.cache.get(outline, present, Stretch, region, 0, modules, values)
     if stretch.whole is not None:
         return stretch.whole.run(values, momenta)

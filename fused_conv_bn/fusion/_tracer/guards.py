@@ -102,7 +102,7 @@ class Guards:
 
     def attempt(self, variable: str, expression: str) -> None:
         """Where it raises, the plain forward must, after all that it does before."""
-        self.lines[f"try: {variable} = {expression}\n    except Exception: return MISS"] = None
+        self.lines[f"try: {variable} = {expression}\nexcept Exception: return MISS"] = None
 
     def forbid(self, condition: str) -> None:
         self.lines[f"if {condition}: return MISS"] = None

@@ -1,0 +1,61 @@
+// A list of lookups in Python's objects, and of checks on what they find: a trace's guards, or the
+// tensors and settings of a region's modules. fused_conv_bn/fusion/_lookups.py writes such lists.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <array>
+#include <string>
+#include <vector>
+
+namespace fcb {
+
+// With a row's operands as a, b, c and d.
+enum class Lookup : int32_t {
+  kType,       // type(a)
+  kAttribute,  // getattr(a, b)
+  kItem,       // a[b]
+  kGet,        // a.get(b, c)
+  kMember,     // a[b] if b in a else getattr(c, b)
+  // The rest are checks.
+  kIs,         // a is b
+  kLacks,      // b not in a
+  kEmptyItem,  // not a[b]
+  kHolds,      // d(b, c), which for one b must stay true while the dictionary a is unchanged
+};
+inline constexpr std::array kLookupNames{"type", "attribute", "item",       "get",  "member",
+                                         "is",   "lacks",     "empty_item", "holds"};
+
+// It owns no Python object, so it hides no cycle from the garbage collector.
+class Lookups {
+ public:
+  // An operand counts the arguments and then the rows, or is the complement of a constant's index.
+  using Operands = std::vector<int32_t>;
+  using Rows = std::vector<std::pair<std::string, Operands>>;
+  using Results = std::vector<std::pair<Operands, bool>>;  // With whether to leave out each None.
+
+  Lookups(size_t constants, size_t arguments, const Rows& rows, Results results);
+
+  // A tuple for each result, or None if a check fails or a lookup raises. Every call must bring the
+  // same constants.
+  pybind11::object run(const pybind11::tuple& constants, const pybind11::tuple& arguments);
+
+ private:
+  struct Row {
+    Lookup lookup;
+    std::array<int32_t, 4> operands;
+    // Its last answer, and the version of the dictionary that gave it and keeps it alive.
+    uint64_t version = 0;
+    PyObject* answer = nullptr;
+
+    PyObject* find(PyObject* dictionary, PyObject* key);
+    PyObject* attribute(PyObject* owner, PyObject* name);
+    PyObject* evaluate(PyObject* a, PyObject* b, PyObject* c, PyObject* d);
+  };
+
+  const size_t constants_, arguments_;
+  std::vector<Row> rows_;
+  const Results results_;
+};
+
+}  // namespace fcb
