@@ -5,8 +5,12 @@
 #include <pybind11/pybind11.h>
 
 #include <array>
+#include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
+
+#include "python/witnesses.h"
 
 namespace fcb {
 
@@ -41,21 +45,22 @@ class Lookups {
   pybind11::object run(const pybind11::tuple& constants, const pybind11::tuple& arguments);
 
  private:
-  struct Row {
-    Lookup lookup;
-    std::array<int32_t, 4> operands;
-    // Its last answer, and the version of the dictionary that gave it and keeps it alive.
-    uint64_t version = 0;
-    PyObject* answer = nullptr;
+  using Found = std::vector<std::vector<pybind11::object>>;  // For each result.
 
-    PyObject* find(PyObject* dictionary, PyObject* key);
-    PyObject* attribute(PyObject* owner, PyObject* name);
-    PyObject* evaluate(PyObject* a, PyObject* b, PyObject* c, PyObject* d);
+  // A run that passed. Its objects are alive for as long as the witnesses are unchanged.
+  struct Memo {
+    std::vector<PyObject*> arguments;
+    Witnesses witnesses;
+    std::vector<std::vector<PyObject*>> found;
   };
 
+  std::optional<Found> recall(const pybind11::tuple& arguments) const;
+  std::optional<Found> look_up(const pybind11::tuple& constants, const pybind11::tuple& arguments);
+
   const size_t constants_, arguments_;
-  std::vector<Row> rows_;
+  std::vector<std::pair<Lookup, std::array<int32_t, 4>>> rows_;
   const Results results_;
+  std::unordered_map<PyObject*, Memo> memos_;  // By the last argument. Equal blocks share a list.
 };
 
 }  // namespace fcb

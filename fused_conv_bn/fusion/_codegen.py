@@ -103,6 +103,13 @@ class _Writer:
         for name in inner:
             dead.pop(name, None)
         yield f"    {next(_deleting(list(dead)), 'pass')}"
+        if inner:
+            members = zip((*inner, last), found.region.members, strict=True)
+            escaping = ", ".join(name for name, member in members if member.escapes)
+            yield f"elif {last} and {last}.is_complete:"
+            yield f"    cursor = {last}"
+            yield from (f"    {line}" for line in _deleting(list(dead)))
+            yield f"    [{escaping}] = cursor.finish()"
         yield "else:"
         yield f"    cursor = {last}"
         for index, (group, end) in enumerate(zip(found.groups, ends, strict=True)):

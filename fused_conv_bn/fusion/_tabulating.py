@@ -7,7 +7,6 @@ import ast
 import re
 import sys
 import textwrap
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,16 +16,18 @@ from fused_conv_bn.fusion._lookups import Lookups
 from fused_conv_bn.fusion._tracer.guards import same
 from fused_conv_bn.fusion._tracer.nodes import is_mutable
 
-_ARGUMENTS = ("module", "args")
+# How a stretch of a trace is given its modules.
+_GIVEN = re.compile(r"\w+ = (args\[\d+\])")
 
 
 class _OtherForm(Exception):
     pass
 
 
-def tabulated(guards: Iterable[str], body: list[str], namespace: dict[str, Any]) -> list[str]:
+def tabulated(guards: list[str], body: list[str], namespace: dict[str, Any]) -> list[str]:
     """Lines that do what the guards and then the body do. Adds what they need to the namespace."""
-    table = _Table(namespace)
+    arguments = ["module", *(match[1] for match in map(_GIVEN.fullmatch, guards) if match)]
+    table = _Table(arguments, namespace)
     first: list[str] = []  # They tell most variants apart.
     later: list[str] = []
     left: list[str] = []
@@ -37,12 +38,12 @@ def tabulated(guards: Iterable[str], body: list[str], namespace: dict[str, Any])
             left.append(line)
     if not later:
         return [*first, *body]
-    words = set(re.findall(r"\w+", " ".join((*left, *body)))).difference(_ARGUMENTS)
+    words = set(re.findall(r"\w+", " ".join((*left, *body)))).difference(arguments)
     needed = {name: number for name, number in table.variables.items() if name in words}
     namespace["look_up"] = table.lookups.reader(list(needed.values()))
     namespace["is_traced"] = torch.compiler.is_dynamo_compiling
     eager = [
-        f"found = look_up(({', '.join(_ARGUMENTS)}))",
+        f"found = look_up(({', '.join(arguments)},))",
         "if found is None: return MISS",
         f"[{', '.join(needed)}] = found[0]",
         *left,
@@ -59,9 +60,9 @@ def _has_keys(mapping: Any, keys: tuple[Any, ...]) -> bool:
 
 
 class _Table:
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self._namespace, self.lookups = namespace, Lookups(len(_ARGUMENTS))
-        self.variables = {name: number for number, name in enumerate(_ARGUMENTS)}
+    def __init__(self, arguments: list[str], namespace: dict[str, Any]) -> None:
+        self._namespace, self.lookups = namespace, Lookups(len(arguments))
+        self.variables = {name: number for number, name in enumerate(arguments)}
 
     def take(self, line: str) -> bool:
         rows = self.lookups.rows
@@ -115,6 +116,8 @@ class _Table:
         match expression:
             case ast.Name(name) if name in self.variables:
                 return self.variables[name]
+            case ast.Subscript(ast.Name("args")) if ast.unparse(expression) in self.variables:
+                return self.variables[ast.unparse(expression)]
             case ast.Attribute(owner, name):
                 return add("attribute", value(owner), constant(sys.intern(name)))
             case ast.Subscript(container, ast.Constant() as key):
@@ -122,6 +125,8 @@ class _Table:
             case ast.Call(ast.Name("type"), [subject], []):
                 return add("type", value(subject))
             case ast.Call(ast.Attribute(mapping, "get"), [ast.Constant() as key, *default], []):
+                if isinstance(mapping, ast.Name) and mapping.id in self._namespace:
+                    raise _OtherForm  # A script's globals, some of which change on every step.
                 otherwise = value(*default) if default else constant(None)
                 return add("get", value(mapping), value(key), otherwise)
         return constant(self._constant(expression))

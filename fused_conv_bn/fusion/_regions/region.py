@@ -74,13 +74,13 @@ class Region:
 
     @functools.cached_property
     def read(self) -> Reader:
-        """From the inputs and modules to the values, the types of the inputs and tensors, the
-        settings, the momenta, and the inputs and tensors that are not None.
+        """From the modules to the values after the inputs, the tensors' types, the settings, the
+        momenta, and the tensors that are not None.
         """
-        lookups = Lookups(self.inputs + len(self.kinds))
+        lookups = Lookups(len(self.kinds))
         add, constant = lookups.add, lookups.constant
-        inputs, tensors, settings, momenta = range(self.inputs), [], [], []
-        for module, kind in enumerate(self.kinds, self.inputs):
+        tensors, settings, momenta = [], [], []
+        for module, kind in enumerate(self.kinds):
             for name in _TENSORS.get(kind, ()):
                 holder = "_buffers" if kind == "frozen" or name in STATISTICS else "_parameters"
                 entry = add("attribute", module, constant(holder)), constant(name)
@@ -90,6 +90,6 @@ class Region:
             settings += [add("attribute", module, constant(name)) for name in _SETTINGS[kind]]
             if kind == "norm":  # It may change on every step, so it is no part of a signature.
                 momenta.append(add("attribute", module, constant("momentum")))
-        values = [*inputs, *[constant(None)] * (2 * len(self.members)), *tensors]
-        types = [add("type", each) for each in (*inputs, *tensors)]
-        return lookups.reader(values, types, settings, momenta, present=(*inputs, *tensors))
+        values = [*[constant(None)] * (2 * len(self.members)), *tensors]
+        types = [add("type", each) for each in tensors]
+        return lookups.reader(values, types, settings, momenta, present=tensors)

@@ -28,6 +28,7 @@ class Cursor:
     ) -> None:
         self._region, self._modules, self._values = region, modules, values
         self._momenta, self._stretch = momenta, stretch
+        self.is_complete = stretch.stop == len(region.members)  # No member must run alone.
 
     def take(self, index: int) -> Any:
         """A member's output, or True for one that stays inside its segment, or None for one that
@@ -39,6 +40,17 @@ class Cursor:
         output = segment.run(self._values, self._momenta)
         self._store(index, output, segment.dying)
         return output
+
+    def finish(self) -> list[Tensor]:
+        """In place of ``take``, if the cursor is complete. Returns the outputs that escape."""
+        escaping = []
+        for index, segment in self._stretch.segments.items():
+            output = segment.run(self._values, self._momenta)
+            self._store(index, output, segment.dying)
+            if self._region.members[index].escapes:
+                escaping.append(output)
+            del output
+        return escaping
 
     def give(self, index: int, output: Any) -> None:
         """The output of a member that ran alone."""
@@ -64,23 +76,19 @@ def begin(
         return None
     if type(first) is not Tensor or first.is_nested or not gate.may_reach_kernels(first):
         return None
-    found = region.read(inputs + modules)
+    found = region.read(modules)
     if found is None:
         return None
-    given, types, settings, momenta, present = found
+    rest, types, settings, momenta, tensors = found
+    types += tuple(map(type, inputs))
     if not _TENSOR_TYPES.issuperset(types) or not _MOMENTUM_TYPES.issuperset(map(type, momenta)):
         return None
-    sizes = first.shape, present[min(len(inputs), len(present) - 1)].shape
-    outline = (
-        sizes,
-        types,
-        settings,
-        cache.modes(first),
-        allows_tf32_convolutions(),
-        gate.settings(),
+    sizes = first.shape, tensors and tensors[0].shape
+    modes = cache.modes(first), allows_tf32_convolutions(), gate.settings()
+    outline, values = (sizes, types, settings, modes), [*inputs, *rest]
+    stretch: Stretch = region.cache.get(
+        outline, inputs + tensors, Stretch, region, 0, modules, values
     )
-    values = list(given)
-    stretch: Stretch = region.cache.get(outline, present, Stretch, region, 0, modules, values)
     if stretch.whole is not None:
         return stretch.whole.run(values, momenta)
     return Cursor(region, modules, values, momenta, stretch)
