@@ -26,7 +26,9 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_cudnn_enabled = torch._C._get_cudnn_enabled
 are_functorch_transforms_active = torch._C._are_functorch_transforms_active
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+count_function_modes = torch._C._len_torch_function_stack
 has_storage = torch._C._has_storage
+increment_versions = torch._C._increment_version
 _get_fp32_precision = getattr(torch._C, "_get_fp32_precision_getter", None)
 jit_tracing_state = getattr(torch._C, "_get_tracing_state", lambda: None)  # It is going away.
 
@@ -104,7 +106,7 @@ def is_recomputing() -> bool:
 
 def is_function_mode_active() -> bool:
     """Other than that of ``torch.device``, which only says where new tensors go."""
-    count = torch._C._len_torch_function_stack()
+    count = count_function_modes()
     return count > 0 and any(
         type(torch._C._get_function_stack_at(index)) is not DeviceContext for index in range(count)
     )

@@ -17,8 +17,11 @@ Number checked(Number number) {
 inline uint64_t read_address(PyObject* tensor) {
   static PyObject* const method = PyUnicode_InternFromString("data_ptr");
   if (tensor == Py_None) return 0;
+  // The class's method: looking among the tensor's own attributes first would take as long again.
+  PyObject* const function = _PyType_Lookup(Py_TYPE(tensor), method);
+  if (!function) throw pybind11::type_error("a launch takes only tensors");
   const auto address =
-      pybind11::reinterpret_steal<pybind11::object>(PyObject_CallMethodNoArgs(tensor, method));
+      pybind11::reinterpret_steal<pybind11::object>(PyObject_CallOneArg(function, tensor));
   if (!address) throw pybind11::error_already_set();
   return checked(PyLong_AsLongLong(address.ptr()));
 }

@@ -83,9 +83,10 @@ def _tensor_signature(t: Tensor) -> Hashable:
 
 def modes(input: Tensor) -> Hashable:
     """PyTorch's, as far as a plan depends on them."""
+    device_type = "cuda" if input.is_cuda else input.device.type  # Which takes ten times as long.
     return (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
-        is_any_autocast_enabled() and _checks.autocast_dtype(input.device.type),
+        is_any_autocast_enabled() and _checks.autocast_dtype(device_type),
         is_cudnn_enabled(),
     )

@@ -170,7 +170,7 @@ def _run_operators(call: Call, route: str | None, wgmma: bool) -> Tensor:
         output: Tensor = operator(*operands)[0]
         return output
     by_id = {_graph.CALL_VALUES[name]: tensor for name, tensor in tensors.items()}
-    arguments = program.pick_arguments(by_id)
+    arguments = [by_id[id] for id in program.graph.arguments]
     launch = (program, operator, operands, arguments, scalars)
     return _Operators.apply(launch, *arguments[: program.differentiable])  # type: ignore[no-any-return]
 

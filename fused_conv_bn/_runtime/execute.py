@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from fused_conv_bn._graph import Scalars
 from fused_conv_bn._layout import Layout, bytes_layout, conform, copied, empty
 from fused_conv_bn._runtime import host_steps, red_zones
 from fused_conv_bn._runtime.program import BACKWARD, FORWARD, UNMASK, Program
-from fused_conv_bn._torch_compat import carve, cudnn_switches, current_stream
+from fused_conv_bn._torch_compat import carve, cudnn_switches, current_stream, increment_versions
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -33,7 +32,7 @@ def forward(
     _launch(program, FORWARD, [None, arena, *arguments, output], scalars, group)
     # PyTorch's BatchNorm does not raise the running statistics' versions.
     if counters := program.pick_counters(arguments):
-        increment_version(counters)
+        increment_versions(counters)
     return output
 
 
@@ -43,19 +42,15 @@ def backward(
     grad_output: Tensor,
     scalars: tuple[Scalars, ...],
     group: "ProcessGroup | None" = None,
-    may_pack: bool = True,
-) -> tuple[Tensor, ...]:
+) -> Sequence[Tensor]:
     """``saved`` is the arena and the saved arguments. Returns the arguments' gradients."""
-    packs = [empty(*layout) for layout in program.packs] if may_pack else None
-    gradients = [
-        carve(packs[pack], layout[0], layout[1], offset)
-        if packs and pack is not None
-        else empty(*layout)
-        for layout, pack, offset in program.gradients
-    ]
-    tensors = [None, *saved, conform(grad_output, program.output), *gradients]
+    made = list(map(empty, *program.allocated)) if program.allocated else []
+    if program.carved:
+        made += map(carve, program.pick_packs(made), *program.carved)
+    tensors = [None, *saved, conform(grad_output, program.output), *program.pick_written(made)]
     _launch(program, BACKWARD, tensors, scalars, group)
-    return program.pick_gradients((*gradients, grad_output))
+    made.append(grad_output)
+    return program.pick_gradients(made)
 
 
 def masks(
@@ -93,12 +88,12 @@ def _launch(
     """``tensors`` are those of Pass, in csrc/program/program.h. The first is for the scratch."""
     stream = current_stream(program.device)
     key = (which, cudnn_switches() if program.calls_library else (False,) * 4)
-    if key not in program.launchers:
+    if (known := program.launchers.get(key)) is None:
         launcher = program.binary.launcher(which, stream, key[1], _lend)
-        program.launchers[key] = launcher, bytes_layout(launcher.scratch_bytes)
-    launcher, scratch = program.launchers[key]
-    if scratch.shape[0]:
-        tensors[0] = empty(*scratch)
+        known = program.launchers[key] = launcher, (launcher.scratch_bytes,)
+    launcher, scratch = known
+    if scratch[0]:
+        tensors[0] = empty(scratch, (1,), torch.uint8)
     if program.target.red_zones:
         red_zones.poison(*tensors[: 2 if which == FORWARD else 1])
     host = functools.partial(host_steps.run, program.graph, group)

@@ -18,6 +18,7 @@ from fused_conv_bn._runtime.program import DTYPES, Obstacle, Program, Target
 from fused_conv_bn._torch_compat import (
     are_functorch_transforms_active,
     count_dispatch_modes,
+    count_function_modes,
     has_storage,
     is_forward_ad_active,
     is_function_mode_active,
@@ -52,6 +53,8 @@ _Planned = tuple[Plan, Program | None]
 def has_function_mode() -> bool:
     """``backward()`` leaves the modes, so a recomputation gets the last forward's answer."""
     global _had_function_mode
+    if not _had_function_mode and not count_function_modes():
+        return False
     found = is_function_mode_active()
     if torch.compiler.is_compiling() or found == _had_function_mode:
         return found

@@ -68,6 +68,8 @@ def _plan(
             f"the graph was compiled for the {target.route!r} route, which cannot serve an input "
             f"of size {list(input_shape)}: {program.reason}. Compile with dynamic=False."
         )
+    if program.needs_grad:  # An operator's results must not share memory.
+        program.lay_out_gradients(set(program.binary.gradients))
     return program
 
 
@@ -111,7 +113,7 @@ def _backward(
     scalars = tuple((0.0, *pair, 0.0) for pair in zip(numbers[::2], numbers[1::2], strict=True))
     with torch.cuda.device(program.device):
         saved = execute.restored(program, saved)
-        found = execute.backward(program, saved, grad_output, scalars, may_pack=False)
+        found = execute.backward(program, saved, grad_output, scalars)
     return [found[index] for index in written]
 
 

@@ -3,7 +3,7 @@
 import math
 import operator
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -41,10 +41,10 @@ class Gradient(NamedTuple):
     offset: int  # the elements before it there.
 
 
-def picker(indices: Sequence[int]) -> Callable[[Any], tuple[Any, ...]]:
+def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     if len(indices) > 1:
         return operator.itemgetter(*indices)
-    return lambda items: tuple([items[index] for index in indices])
+    return operator.itemgetter(slice(indices[0], indices[0] + 1 or None) if indices else slice(0))
 
 
 class Program:
@@ -55,7 +55,7 @@ class Program:
         self.output = graph.output.layout
         self.needs_grad = graph.output.gradient is not None
         self.calls_library = binary.calls_library
-        self.launchers: dict[Any, tuple[_C.Launcher, Layout]] = {}  # With their scratch arenas.
+        self.launchers: dict[Any, tuple[_C.Launcher, tuple[int]]] = {}  # With the scratch's shape.
         self.pick_arguments = picker(graph.arguments)  # From a sequence with each at its number.
         position = {id: index for index, id in enumerate(graph.arguments)}
         layers = [node for node in graph.nodes if isinstance(node, Layer)]
@@ -83,11 +83,7 @@ class Program:
         self.differentiable = sum(value.gradient is not None for value in values)
         self.passed = binary.passed_gradients
         images = {position[id] for id in graph.images() if id in position}
-        written = {index: values[index].gradient for index in binary.gradients}
-        self.packs, self.gradients = _pack(written, images)
-        # From the gradients as backward writes them, with the output's behind.
-        order = {index: place for place, index in enumerate(written)}
-        self.pick_gradients = picker([order.get(i, len(order)) for i in range(self.differentiable)])
+        self.lay_out_gradients(images)
 
         unsaved = sorted(set(range(self.differentiable)).difference(self.saved))
         self.held = [index for index in unsaved if index not in images]
@@ -98,14 +94,31 @@ class Program:
             if index in images and _shapes_gradients(graph, graph.arguments[index])
         ]
 
+    def lay_out_gradients(self, unshared: Set[int]) -> None:
+        """Those of the arguments at these positions never share an allocation."""
+        values = [self.graph.values[id] for id in self.graph.arguments]
+        written = {index: values[index].gradient for index in self.binary.gradients}
+        self.packs, self.gradients = _pack(written, unshared)
+        # Backward allocates the packs and the gradients that are in none, and carves out the rest.
+        by_index = dict(zip(written, self.gradients, strict=True))
+        alone = {index: each for index, each in by_index.items() if each.pack is None}
+        packed = {index: each for index, each in by_index.items() if each.pack is not None}
+        self.allocated = _columns([*self.packs, *(each.layout for each in alone.values())])
+        self.pick_packs = picker([each.pack or 0 for each in packed.values()])
+        self.carved = _columns([(*each.layout[:2], each.offset) for each in packed.values()])
+        order = {index: n for n, index in enumerate((*alone, *packed), len(self.packs))}
+        self.pick_written = picker([order[index] for index in written])
+        # The output's gradient stands last.
+        self.pick_gradients = picker([order.get(i, -1) for i in range(self.differentiable)])
 
-def _pack(layouts: dict[int, Any], images: set[int]) -> tuple[list[Layout], list[Gradient]]:
+
+def _pack(layouts: dict[int, Any], unshared: Set[int]) -> tuple[list[Layout], list[Gradient]]:
     """A pack for each dtype."""
-    packs = len(layouts.keys() - images) >= _LEAST_PACKED
+    packs = len(layouts.keys() - unshared) >= _LEAST_PACKED
     sizes: dict[torch.dtype, int] = {}
     gradients = []
     for index, layout in layouts.items():
-        if not packs or index in images:
+        if not packs or index in unshared:
             gradients.append(Gradient(layout, None, 0))
             continue
         offset = sizes.setdefault(layout.dtype, 0)
@@ -113,6 +126,14 @@ def _pack(layouts: dict[int, Any], images: set[int]) -> tuple[list[Layout], list
         padded = math.ceil(layout.bytes / _PACKED_ALIGNMENT) * _PACKED_ALIGNMENT
         sizes[layout.dtype] += padded // layout.dtype.itemsize
     return [Layout((size,), (1,), dtype) for dtype, size in sizes.items()], gradients
+
+
+def _columns(rows: Sequence[Sequence[Any]]) -> tuple[tuple[Any, ...], ...]:
+    """Equal entries become one object, so that there is less to fetch from memory."""
+    known: dict[Any, Any] = {}
+    return tuple(
+        zip(*([known.setdefault(each, each) for each in row] for row in rows), strict=True)
+    )
 
 
 def _shapes_gradients(graph: Graph, image: int) -> bool:
