@@ -6,6 +6,8 @@
 // gradients and two corrections a channel, and the second pass writes
 //
 //   grad_residual = g      grad_y = gain h - correction.x - correction.y d
+//
+// With a mask, the first pass may write g instead. The second then takes it for grad_output.
 #include "common/launch.cuh"
 #include "functors/activation.cuh"
 #include "functors/normalize.cuh"
@@ -24,10 +26,10 @@ struct AddPairs {
 };
 
 __device__ float2* corrections_of(const Backward& params) {
-  return static_cast<float2*>(params.workspace);
+  return static_cast<float2*>(params.corrections);
 }
 __device__ float2* partials_of(const Backward& params) {
-  return corrections_of(params) + params.sweep.channels.value;
+  return static_cast<float2*>(params.partials);
 }
 
 // Turns a channel's sums into its corrections and gradients. What it loads can arrive meanwhile.
@@ -52,23 +54,27 @@ struct SumsFinisher {
   }
 };
 
-// Only as much of the last member is allocated as the SavedActivation needs.
+// Only as much of the last member is allocated as the pass needs.
 struct SharedInputs {
   ChannelTable means, gains, shifts, offsets, projections;
   Ring y, grad_output;
   union {
-    uint32_t mask_words[kRingDepth][Sweep::kThreads];
+    struct {
+      uint32_t words[kRingDepth][Sweep::kThreads];
+      Ring second_share;
+    } masked;
     Ring pre_activation;
   };
 };
 
-int shared_bytes(SavedActivation saved) {
-  if (saved == SavedActivation::kPreActivation) return sizeof(SharedInputs);
-  return sizeof(SharedInputs) - sizeof(Ring) + sizeof(SharedInputs::mask_words);
+int shared_bytes(const Backward& backward) {
+  const bool has_third_ring =
+      backward.saved == SavedActivation::kPreActivation || backward.second_share;
+  return sizeof(SharedInputs) - (has_third_ring ? 0 : sizeof(Ring));
 }
 
 // What both passes share: the walk, and turning its loads into d and g.
-template <class T, bool kGeneral>
+template <class T, bool kGeneral, bool kIsFirst>
 struct GradientReader {
   static constexpr int kWidth = kLanes<T>;
   const BackwardPass& params;
@@ -78,9 +84,9 @@ struct GradientReader {
 
   // Calls `set_up()` once the tables are filled, then `use(span, d, g)` for each step. Each
   // activation has a loop of its own.
-  template <bool kBackwards, class SetUp, class Use>
+  template <class SetUp, class Use>
   __device__ __forceinline__ void run(SetUp set_up, Use use) {
-    auto walk = sweeper.template walk<kBackwards>();
+    auto walk = sweeper.template walk</*kBackwards=*/kIsFirst>();
     walk.start([&](const Span<T>& span) { fetch(span, params.saved); });
     fill_tables();
     set_up();
@@ -98,8 +104,11 @@ struct GradientReader {
     };
     if (params.saved == SavedActivation::kMask) {
       with_masking_activation(params.norm, [&](auto activation) {
-        loop(SavedActivation::kMask,
-             [&](auto& span, auto&, auto& g) { apply_mask(activation, span, g); });
+        loop(SavedActivation::kMask, [&](auto& span, auto&, auto& g) {
+          if (kIsFirst && params.second_share) add_second_share(span, g);
+          apply_mask(activation, span, g);
+          if (kIsFirst && params.grad_residual) store_rounded(span, g);
+        });
       });
     } else {
       const SavedActivation saved = kGeneral ? params.saved : SavedActivation::kNone;
@@ -120,8 +129,10 @@ struct GradientReader {
     shared.grad_output.fetch(params.grad_output, span);
     if (saved == SavedActivation::kMask) {
       const auto* words = static_cast<const uint32_t*>(params.saved_data);
-      copy_word_async(&shared.mask_words[span.slot][threadIdx.x],
+      copy_word_async(&shared.masked.words[span.slot][threadIdx.x],
                       words + sweeper.mask_index(span.step) / 4);
+      if (kIsFirst && params.second_share)
+        shared.masked.second_share.fetch(params.second_share, span);
     } else if (kGeneral && saved == SavedActivation::kPreActivation) {
       shared.pre_activation.fetch(params.saved_data, span);
     }
@@ -146,10 +157,23 @@ struct GradientReader {
     });
   }
 
+  __device__ __forceinline__ void add_second_share(const Span<T>& span, float (&g)[kWidth]) const {
+    float share[kWidth];
+    shared.masked.second_share.read(span, share);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) g[i] += share[i];
+  }
+
+  // The sums must be those of the values that the second pass reads.
+  __device__ __forceinline__ void store_rounded(const Span<T>& span, float (&g)[kWidth]) const {
+    span.store(params.grad_residual, g);
+    unpack<T>(pack<T>(g), g);
+  }
+
   template <class Masking>
   __device__ __forceinline__ void apply_mask(Masking activation, const Span<T>& span,
                                              float (&g)[kWidth]) const {
-    const uint32_t bits = shared.mask_words[span.slot][threadIdx.x] >> (threadIdx.x % 4 * 8);
+    const uint32_t bits = shared.masked.words[span.slot][threadIdx.x] >> (threadIdx.x % 4 * 8);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) g[i] = bits & 1u << i ? g[i] : activation.blocked(g[i]);
   }
@@ -178,7 +202,7 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
     sums_kernel(const __grid_constant__ BackwardPass params) {
   constexpr int kWidth = kLanes<T>;
   const Sweeper<T, kGeneral> sweeper(params.sweep);
-  GradientReader<T, kGeneral> reader{params, sweeper, shared_as<SharedInputs>()};
+  GradientReader<T, kGeneral, /*kIsFirst=*/true> reader{params, sweeper, shared_as<SharedInputs>()};
   float2 sums[kWidth] = {};
 
   const auto add = [&](const Span<T>& span, float (&d)[kWidth], float (&h)[kWidth]) {
@@ -193,7 +217,7 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
     for (int i = 0; i < kWidth; ++i) sums[i] = {sums[i].x + h[i], fmaf(h[i], d[i], sums[i].y)};
   };
 
-  reader.template run</*kBackwards=*/true>([] {}, add);
+  reader.run([] {}, add);
   sweeper.reduce(sums, AddPairs{}, shared_as<ReductionSpace<T, float2>>(),
                  [&](int64_t index, float2 total) {
                    if (params.sweep.partials() > 1) {
@@ -225,7 +249,7 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
   constexpr int kWidth = kLanes<T>;
   SharedInputs& shared = shared_as<SharedInputs>();
   const Sweeper<T, kGeneral> sweeper(params.sweep);
-  GradientReader<T, kGeneral> reader{params, sweeper, shared};
+  GradientReader<T, kGeneral, /*kIsFirst=*/false> reader{params, sweeper, shared};
   float offset[kWidth], projection[kWidth];
 
   const auto set_up = [&] {
@@ -250,7 +274,7 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
     span.store(params.grad_y, gradient);
   };
 
-  reader.template run</*kBackwards=*/false>(set_up, write);
+  reader.run(set_up, write);
 }
 
 bool needs_general(const Backward& backward) {
@@ -262,7 +286,7 @@ bool needs_general(const Backward& backward) {
 void launch_sums(const Stream& stream, const Backward& backward) {
   with_sweep_variant(backward.sweep, needs_general(backward), [&](auto element, auto general) {
     launch_sweep<sums_kernel<decltype(element), general()>>(
-        stream, backward.sweep, shared_bytes(backward.saved), BackwardPass{backward, false});
+        stream, backward.sweep, shared_bytes(backward), BackwardPass{backward, false});
   });
   if (backward.sweep.partials() > 1) launch_merge_sums(stream, backward, backward.sweep.partials());
 }
@@ -277,7 +301,7 @@ void launch_average_corrections(const Stream& stream, const Backward& backward,
   constexpr int kThreads = 128;
   const int size = 2 * backward.sweep.channels.value;
   launch<average_corrections_kernel>(stream, ceil_div(size, kThreads), kThreads, 0,
-                                     static_cast<float*>(backward.workspace), size, total_count);
+                                     static_cast<float*>(backward.corrections), size, total_count);
 }
 
 void launch_gradient(const Stream& stream, const Backward& backward) {
@@ -287,7 +311,7 @@ void launch_gradient(const Stream& stream, const Backward& backward) {
   if (!pass.corrects && !derives_from_y) pass.y = nullptr;
   with_sweep_variant(backward.sweep, needs_general(backward), [&](auto element, auto general) {
     launch_sweep<gradient_kernel<decltype(element), general()>>(stream, backward.sweep,
-                                                                shared_bytes(backward.saved), pass);
+                                                                shared_bytes(backward), pass);
   });
 }
 

@@ -1,104 +1,127 @@
 // Dgrad, the gradient of a convolution's input. The thin family has none, and leaves it to cuDNN.
 #include "common/elements.cuh"
 #include "common/launch.cuh"
+#include "conv/dense/epilogue.cuh"
 #include "conv/dense/gradients.h"
+#include "conv/dense/loop.cuh"
 #include "conv/depthwise/backward.cuh"
+#include "functors/activation.cuh"
 
 namespace fcb {
 
-// ---- Dense, 1x1: the store kernel, on grad_y and W^T ----
+// ---- Dense: the main loop, on grad_y and the transposed weights ----
 
 namespace {
 
-constexpr int kThreads = 256, kTile = 32;
-
-// What stands between wgrad and dgrad. It is one launch, whose first blocks add up the partials of
-// dW and whose others transpose W.
-struct ReduceAndTranspose {
-  int32_t rows, columns;   // Of W.
-  int32_t pitch, split_k;  // Of the partials.
-  int32_t teams;  // A power of two. They share the splits, and a thread takes four entries.
-  int32_t reducing_blocks;
-  const float* partials;
-  Tensor1d grad_weight;
-  const uint16_t* weight;
-  uint16_t* transposed;
-};
-
-__device__ __forceinline__ void reduce_wgrad(const ReduceAndTranspose& of, int block) {
-  __shared__ float4 sums[kThreads];
-  const int lanes = kThreads / of.teams, team = threadIdx.x / lanes;
-  const int entry = 4 * (block * lanes + threadIdx.x % lanes), row = entry / of.columns;
-  const int offset = row * of.pitch + entry % of.columns;
-  const auto add = [](float4 a, float4 b) {
-    return float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-  };
-  float4 sum{};
-#pragma unroll 4
-  for (int split = team; split < (row < of.rows ? of.split_k : 0); split += of.teams) {
-    const float* partial = of.partials + int64_t{split} * of.rows * of.pitch + offset;
-    sum = add(sum, *reinterpret_cast<const float4*>(partial));
-  }
-  sums[threadIdx.x] = sum;
-  __syncthreads();
-  if (team > 0 || row >= of.rows) return;
-  for (int other = 1; other < of.teams; ++other) sum = add(sum, sums[other * lanes + threadIdx.x]);
-  const float values[] = {sum.x, sum.y, sum.z, sum.w};
+// BatchNorm's sums for a thread's two channels, from the gradient as it is stored.
+template <class T>
+class BoxSums {
+ public:
+  __device__ BoxSums(const Normalization& norm, int channels, int first) : norm_(norm) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) store(of.grad_weight, entry + i, values[i]);
-}
-
-__device__ __forceinline__ void transpose(const ReduceAndTranspose& of, int block) {
-  __shared__ uint16_t tile[kTile][kTile + 2];
-  const int across = ceil_div(of.columns, kTile);
-  const int top = block / across * kTile, left = block % across * kTile;
-  const int warp = threadIdx.x / kTile, lane = threadIdx.x % kTile;
-#pragma unroll
-  for (int k = 0; k < kTile; k += kThreads / kTile) {
-    const int row = min(top + warp + k, of.rows - 1), column = min(left + lane, of.columns - 1);
-    tile[warp + k][lane] = of.weight[row * of.columns + column];
-  }
-  __syncthreads();
-#pragma unroll
-  for (int k = 0; k < kTile; k += kThreads / kTile) {
-    if (left + warp + k < of.columns && top + lane < of.rows) {
-      of.transposed[(left + warp + k) * of.rows + top + lane] = tile[lane][warp + k];
+    for (int r = 0; r < 2; ++r) {
+      affines_[r] = saved_affine(norm, min(first + own_box_channel() + 8 * r, channels - 1));
     }
   }
-}
 
-__global__ void __launch_bounds__(kThreads)
-    reduce_wgrad_and_transpose_kernel(const __grid_constant__ ReduceAndTranspose of) {
-  wait_for_previous_kernel();
-  const int block = blockIdx.x;
-  block < of.reducing_blocks ? reduce_wgrad(of, block) : transpose(of, block - of.reducing_blocks);
+  // `pixels` counts from the box's first to the tensor's end.
+  __device__ __forceinline__ void add(const BoxWords& y, const BoxWords& gradient, int pixels) {
+    BoxValues d, g;
+    unpack_box<T>(y, d), unpack_box<T>(gradient, g);
+    with_activation(norm_, [&](auto activation) {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        const Affine& affine = affines_[channel_of_value(i)];
+        d[i] -= affine.mean;
+        g[i] = activation.gradient(fmaf(d[i], affine.gain, affine.shift), g[i]);
+      }
+    });
+    if (pixels < kBoxSize) {
+      const uint32_t held = mask_of_pixels(pixels);
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        if (!(held & mask_bit(i))) d[i] = g[i] = 0;
+      }
+    }
+    float2 sums[2] = {};
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      float2& sum = sums[channel_of_value(i)];
+      sum = {sum.x + g[i], fmaf(g[i], d[i], sum.y)};
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) totals_[r].x += sums[r].x, totals_[r].y += sums[r].y;
+  }
+
+  __device__ __forceinline__ void write(float2* partials, int channels, int first) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int channel = first + own_box_channel() + 8 * r;
+      const float2 total = add_quad(totals_[r]);
+      if (channel < channels && threadIdx.x % 4 == 0) partials[channel] = total;
+    }
+  }
+
+ private:
+  const Normalization& norm_;
+  Affine affines_[2];
+  float2 totals_[2] = {};
+};
+
+// With kSums, the loop's addend is y.
+template <class T, bool kSums>
+__global__ void __launch_bounds__(kDenseThreads, 1)
+    dense_dgrad_kernel(const __grid_constant__ DenseParams params,
+                       const __grid_constant__ DgradEpilogue epilogue) {
+#ifdef CUTE_ARCH_MMA_SM90A_ENABLED
+  const DenseLoop<T, DenseMode::kDgrad> loop(params);
+  loop.take_roles([&] {
+    const int channels = params.conv.out_channels;
+    const BoxNormalizer corrector(epilogue.correction, channels, loop.channel());
+    if constexpr (kSums) {
+      BoxSums<T> sums(epilogue.norm, channels, loop.channel());
+      loop.run([&](int pixel_box, BoxValues& gradient, char* box) {
+        BoxWords y, words;
+        read_box(box, y);
+        corrector.apply(gradient);
+        pack_box<T>(gradient, words);
+        write_box(box, words);
+        sums.add(y, words, params.conv.terms[0].patches.pixels() - pixel_box * kBoxSize);
+      });
+      sums.write(static_cast<float2*>(epilogue.partials) + int64_t{loop.partial()} * channels,
+                 channels, loop.channel());
+    } else {
+      loop.run([&](int pixel_box, BoxValues& gradient, char* box) {
+        BoxWords words;
+        corrector.apply(gradient);
+        if (epilogue.addend) {
+          BoxValues addend;
+          loop.read_addend(pixel_box, box, words);
+          unpack_box<T>(words, addend);
+#pragma unroll
+          for (int i = 0; i < 32; ++i) gradient[i] += addend[i];
+        }
+        pack_box<T>(gradient, words);
+        if (epilogue.mask) apply_mask(loop.read_mask(box), words);
+        write_box(box, words);
+      });
+    }
+  });
+#endif
 }
 
 }  // namespace
 
-void launch_matmul_gradients(const Stream& stream, const MatmulGradients& plan, const void* grad_y,
-                             const void* input, const void* weight,
-                             const ConvGradients& gradients) {
-  const DenseWgrad& wgrad = plan.wgrad;
-  const int rows = wgrad.left.channels, columns = wgrad.right.channels;
-  auto* const partials = static_cast<float*>(gradients.workspace);
-  void* const transposed = static_cast<char*>(gradients.workspace) + plan.transposed_offset();
-  int teams = 1, reducing_blocks = 0;
-  if (gradients.weight.data) {
-    launch_dense_wgrad(stream, wgrad, grad_y, input, nullptr, nullptr, partials);
-    while (teams < 32 && 4 * teams < wgrad.split_k) teams *= 2;
-    reducing_blocks = ceil_div(rows * columns / 4, kThreads / teams);
-  }
-  const int tiles = gradients.input ? ceil_div(rows, kTile) * ceil_div(columns, kTile) : 0;
-  launch<reduce_wgrad_and_transpose_kernel>(
-      stream, reducing_blocks + tiles, kThreads, 0,
-      ReduceAndTranspose{rows, columns, wgrad.pitch(), wgrad.split_k, teams, reducing_blocks,
-                         partials, gradients.weight, static_cast<const uint16_t*>(weight),
-                         static_cast<uint16_t*>(transposed)});
-  if (!gradients.input) return;
-  DenseConv conv = plan.dgrad;
-  conv.terms[0].input = grad_y, conv.terms[0].weight = transposed, conv.output = gradients.input;
-  launch_dense_store(stream, conv, nullptr);
+void launch_dense_dgrad(const Stream& stream, const DenseConv& conv,
+                        const DgradEpilogue& epilogue) {
+  const DenseAddend addend{epilogue.y ? epilogue.y : epilogue.addend, epilogue.subsampling,
+                           epilogue.mask};
+  with_16_bit_type(conv.dtype, [&](auto element) {
+    with_flag(epilogue.y, [&](auto sums) {
+      launch_dense<dense_dgrad_kernel<decltype(element), sums()>, DenseMode::kDgrad>(
+          stream, conv, addend, epilogue);
+    });
+  });
 }
 
 // ---- Dense, 1x1 with a stride: zeros for the pixels that no output sees ----
@@ -149,7 +172,8 @@ template <class T, int kSize, int kStride>
 __global__ void __launch_bounds__(kBackwardThreads<kSize, kStride>, 1)
     depthwise_dgrad_wgrad_kernel(const __grid_constant__ DepthwiseConv conv,
                                  const __grid_constant__ Backward backward,
-                                 const __grid_constant__ ConvGradients gradients) {
+                                 const __grid_constant__ ConvGradients gradients,
+                                 Activation of_input) {
   constexpr DepthwiseFilter kFilter{kSize, kStride};
   constexpr int kHalo = kFilter.halo(), kInRun = kRun * kStride;
   const ConvShape32& shape = conv.shape;
@@ -194,7 +218,7 @@ __global__ void __launch_bounds__(kBackwardThreads<kSize, kStride>, 1)
     }
 #pragma unroll
     for (int r = 0; r < kStride; ++r) {
-      if (!gradients.weight.data || !owns(step, r)) continue;
+      if ((!gradients.weight.data && of_input == Activation::kNone) || !owns(step, r)) continue;
       in_rows.copy(conv.input, step.sample * shape.in_height + in_row(step, r), input_row(step, r));
     }
   };
@@ -246,6 +270,7 @@ __global__ void __launch_bounds__(kBackwardThreads<kSize, kStride>, 1)
         }
       }
       if (!gradients.input) continue;
+      if (of_input != Activation::kNone) mask_by_output(of_input, x, grad_x);
       uint32_t words[kInRun];
 #pragma unroll
       for (int i = 0; i < kInRun; ++i) words[i] = pack_pair<T>(grad_x[i].x, grad_x[i].y);
@@ -262,12 +287,13 @@ __global__ void __launch_bounds__(kBackwardThreads<kSize, kStride>, 1)
 }  // namespace depthwise
 
 void launch_depthwise_dgrad_wgrad(const Stream& stream, const DepthwiseConv& conv,
-                                  const Backward& backward, const ConvGradients& gradients) {
+                                  const Backward& backward, const ConvGradients& gradients,
+                                  Activation of_input) {
   if (!gradients.input && !gradients.weight.data) return;
   depthwise::with_variant(conv, [&](auto element, auto size, auto stride) {
     using T = decltype(element);
     depthwise::launch_tiled<depthwise::depthwise_dgrad_wgrad_kernel<T, size(), stride()>>(
-        stream, conv.backward, conv, backward, gradients);
+        stream, conv.backward, conv, backward, gradients, of_input);
   });
   if (gradients.weight.data) launch_reduce_depthwise_wgrad(stream, conv, gradients);
 }

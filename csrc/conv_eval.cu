@@ -95,13 +95,11 @@ __global__ void __launch_bounds__(kDenseThreads, 1)
         for (int i = 0; i < 32; ++i) z[i] += residual[i];
       };
       normalizer.apply(z);
-      if (params.has_addend && !residual_after_activation) add_residual();
+      if (params.addend.data && !residual_after_activation) add_residual();
       if (mask) {
-        const int64_t index =
-            int64_t{pixel_box} * ceil_div(channels, kBoxSize) + loop.channel() / kBoxSize;
-        mask[index * 128 + threadIdx.x % 128] = norm.activation == Activation::kRelu
-                                                    ? passing_bits(Relu{}, z)
-                                                    : passing_bits(Relu6{}, z);
+        mask[mask_index(pixel_box, loop.channel(), channels) + threadIdx.x % 128] =
+            norm.activation == Activation::kRelu ? passing_bits(Relu{}, z)
+                                                 : passing_bits(Relu6{}, z);
       }
       activate(norm, z);
       if (residual_after_activation) add_residual();
@@ -116,7 +114,7 @@ __global__ void __launch_bounds__(kDenseThreads, 1)
 void launch_dense_eval(const Stream& stream, const DenseConv& conv, const Normalization& norm,
                        const DenseResidual& residual, void* mask) {
   with_16_bit_type(conv.dtype, [&](auto element) {
-    launch_dense<dense_eval_kernel<decltype(element)>>(stream, conv, residual.data, norm,
+    launch_dense<dense_eval_kernel<decltype(element)>>(stream, conv, {residual.data}, norm,
                                                        residual.data && residual.after_activation,
                                                        static_cast<uint32_t*>(mask));
   });

@@ -39,17 +39,12 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma, ThinPass::kSums>, 1)
     });
   });
 
-  // The sums follow the corrections in the workspace.
-  float2* partials = static_cast<float2*>(backward.workspace) +
-                     int64_t{1 + loop.worker()} * conv.shape.out_channels;
+  float2* partials =
+      static_cast<float2*>(backward.partials) + int64_t{loop.worker()} * conv.shape.out_channels;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-#pragma unroll
-    for (int distance = 1; distance < 4; distance *= 2) {
-      totals[r].x += __shfl_down_sync(~0u, totals[r].x, distance);
-      totals[r].y += __shfl_down_sync(~0u, totals[r].y, distance);
-    }
-    if (loop.channels.has(r) && threadIdx.x % 4 == 0) partials[loop.channels.index(r)] = totals[r];
+    const float2 total = add_quad(totals[r]);
+    if (loop.channels.has(r) && threadIdx.x % 4 == 0) partials[loop.channels.index(r)] = total;
   }
 }
 
@@ -93,7 +88,7 @@ __global__ void __launch_bounds__(kDenseThreads, 1)
 void launch_dense_derivative(const Stream& stream, const DenseConv& conv, const Normalization& norm,
                              const void* grad_output) {
   with_16_bit_type(conv.dtype, [&](auto element) {
-    launch_dense<dense_derivative_kernel<decltype(element)>>(stream, conv, grad_output, norm);
+    launch_dense<dense_derivative_kernel<decltype(element)>>(stream, conv, {grad_output}, norm);
   });
 }
 

@@ -94,11 +94,12 @@ __device__ __forceinline__ void add_box_moments(const BoxValues& y, int pixels,
 }
 
 // The moments are those of y as it is stored. `partials` is [tiling.partials()][out_channels].
-template <class T>
+template <class T, DenseMode kMode>
 __global__ void __launch_bounds__(kDenseThreads, 1)
-    dense_store_kernel(const __grid_constant__ DenseParams params, Moments* partials) {
+    dense_store_kernel(const __grid_constant__ DenseParams params,
+                       const __grid_constant__ Normalization pending, Moments* partials) {
 #ifdef CUTE_ARCH_MMA_SM90A_ENABLED
-  const DenseLoop<T> loop(params);
+  const DenseLoop<T, kMode> loop(params, &pending);
   loop.take_roles([&] {
     const DenseConv& conv = params.conv;
     Moments moments[2] = {};
@@ -112,25 +113,36 @@ __global__ void __launch_bounds__(kDenseThreads, 1)
     });
     if (!partials) return;
 
-    const int row = conv.tiling.tile_m == 2 ? blockIdx.y : 2 * blockIdx.y + loop.warpgroup();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int channel = loop.channel() + own_box_channel() + 8 * r;
       const Moments total = merge_quad(moments[r]);
       if (channel < conv.out_channels && threadIdx.x % 4 == 0) {
-        partials[int64_t{row} * conv.out_channels + channel] = total;
+        partials[int64_t{loop.partial()} * conv.out_channels + channel] = total;
       }
     }
   });
 #endif
 }
 
+template <DenseMode kMode>
+void launch_in_mode(const Stream& stream, const DenseConv& conv, const Normalization& pending,
+                    Moments* partials) {
+  with_16_bit_type(conv.dtype, [&](auto element) {
+    launch_dense<dense_store_kernel<decltype(element), kMode>, kMode>(stream, conv, {}, pending,
+                                                                      partials);
+  });
+}
+
 }  // namespace
 
 void launch_dense_store(const Stream& stream, const DenseConv& conv, Moments* partials) {
-  with_16_bit_type(conv.dtype, [&](auto element) {
-    launch_dense<dense_store_kernel<decltype(element)>>(stream, conv, nullptr, partials);
-  });
+  launch_in_mode<DenseMode::kFprop>(stream, conv, {}, partials);
+}
+
+void launch_dense_store_pending(const Stream& stream, const DenseConv& conv,
+                                const Normalization& pending, Moments* partials) {
+  launch_in_mode<DenseMode::kPendingFprop>(stream, conv, pending, partials);
 }
 
 // ---- Depthwise ----

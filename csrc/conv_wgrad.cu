@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma, ThinPass::kWgrad>, 1)
   if (backward.batch_statistics) wait_for_previous_kernel();
   float2* const corrections = loop.header().corrections;
   if (threadIdx.x < ThinTiling::kTileChannels) {
-    const auto* merged = static_cast<const float2*>(backward.workspace) + loop.channels.first;
+    const auto* merged = static_cast<const float2*>(backward.corrections) + loop.channels.first;
     const bool corrects = backward.batch_statistics && threadIdx.x < loop.channels.count;
     corrections[threadIdx.x] = corrects ? merged[threadIdx.x] : float2{};
   }
@@ -120,12 +120,12 @@ void launch_thin_wgrad(const Stream& stream, const ThinConv& planned, const Back
   });
 }
 
-// ---- Dense, 1x1. conv_dgrad.cu or conv/gram/ adds up the partials ----
+// ---- Dense, 1x1. The Gram route adds up its own partials, in conv/gram/ ----
 
 namespace dense_wgrad {
 namespace {
 
-template <class T, int kTileN>
+template <class T, int kTileN, bool kPending>
 __global__ void __launch_bounds__(2 * 128 + producer_threads(kTileN),
                                   DenseWgrad::blocks_per_sm(kTileN))
     dense_wgrad_kernel(const __grid_constant__ Params params) {
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(2 * 128 + producer_threads(kTileN),
   const int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup < params.wgrad.tile_m) {
     if constexpr (kTileN == 4) cutlass::arch::warpgroup_reg_alloc<224>();
-    if (warpgroup < tile.tile_m) consumer<T, kTileN>(params, tile, warpgroup);
+    if (warpgroup < tile.tile_m) consumer<T, kTileN, kPending>(params, tile, warpgroup);
   } else {
     if constexpr (kTileN == 4) cutlass::arch::warpgroup_reg_dealloc<56>();
     if (uniform(threadIdx.x % 128 / 32) == 0 && cute::elect_one_sync()) producer(params, tile);
@@ -152,15 +152,60 @@ __global__ void __launch_bounds__(2 * 128 + producer_threads(kTileN),
 #endif
 }
 
-template <class T, int kTileN = DenseWgrad::kMaxTileN>
+template <class T, bool kPending, int kTileN = DenseWgrad::kMaxTileN>
 void launch_with_tile_n(const Stream& stream, const Params& params) {
   const DenseWgrad& wgrad = params.wgrad;
   if constexpr (kTileN > 1) {
-    if (wgrad.tile_n < kTileN) return launch_with_tile_n<T, kTileN - 1>(stream, params);
+    if (wgrad.tile_n < kTileN) return launch_with_tile_n<T, kPending, kTileN - 1>(stream, params);
   }
-  launch<dense_wgrad_kernel<T, kTileN>>(stream, dim3(wgrad.grid_n, wgrad.grid_m, wgrad.split_k),
-                                        wgrad.tile_m * 128 + producer_threads(kTileN),
-                                        wgrad.shared_bytes(), params);
+  launch<dense_wgrad_kernel<T, kTileN, kPending>>(
+      stream, dim3(wgrad.grid_n, wgrad.grid_m, wgrad.split_k),
+      wgrad.tile_m * 128 + producer_threads(kTileN), wgrad.shared_bytes(), params);
+}
+
+Params describe(const DenseWgrad& wgrad, const void* left, const void* right, float* partials) {
+  Params params{patches_map(left, wgrad.left), patches_map(right, wgrad.right)};
+  params.wgrad = wgrad, params.partials = partials;
+  return params;
+}
+
+template <bool kPending = false>
+void launch_product(const Stream& stream, const Params& params) {
+  with_16_bit_type(params.wgrad.dtype, [&](auto element) {
+    launch_with_tile_n<decltype(element), kPending>(stream, params);
+  });
+}
+
+constexpr int kReducingThreads = 256;
+
+// `teams`, a power of two, share the splits. A thread takes four entries of the product.
+__global__ void __launch_bounds__(kReducingThreads)
+    reduce_dense_wgrad_kernel(const __grid_constant__ DenseWgrad wgrad, int teams,
+                              const float* partials, const Tensor1d grad_weight, bool transposes) {
+  __shared__ float4 sums[kReducingThreads];
+  const int rows = wgrad.left.channels, columns = wgrad.right.channels;
+  const int lanes = kReducingThreads / teams, team = threadIdx.x / lanes;
+  const int entry = 4 * (blockIdx.x * lanes + threadIdx.x % lanes);
+  const int row = entry / columns, column = entry % columns;
+  const auto add = [](float4 a, float4 b) {
+    return float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+  };
+  wait_for_previous_kernel();
+  float4 sum{};
+#pragma unroll 4
+  for (int split = team; split < (row < rows ? wgrad.split_k : 0); split += teams) {
+    const float* partial = partials + (int64_t{split} * rows + row) * wgrad.pitch() + column;
+    sum = add(sum, *reinterpret_cast<const float4*>(partial));
+  }
+  sums[threadIdx.x] = sum;
+  __syncthreads();
+  if (team > 0 || row >= rows) return;
+  for (int other = 1; other < teams; ++other) sum = add(sum, sums[other * lanes + threadIdx.x]);
+  const float values[] = {sum.x, sum.y, sum.z, sum.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    store(grad_weight, transposes ? (column + i) * rows + row : entry + i, values[i]);
+  }
 }
 
 }  // namespace
@@ -168,30 +213,39 @@ void launch_with_tile_n(const Stream& stream, const Params& params) {
 
 void launch_dense_wgrad(const Stream& stream, const DenseWgrad& wgrad, const void* left,
                         const void* right, const void* mask, void* masked, float* partials) {
-  dense_wgrad::Params params{};
-  params.right = patches_map(right, wgrad.right);
-  params.left = patches_map(left, wgrad.left);
+  dense_wgrad::Params params = dense_wgrad::describe(wgrad, left, right, partials);
   if (masked) params.masked = patches_map(masked, wgrad.left);
-  params.wgrad = wgrad;
   params.mask = static_cast<const char*>(mask);
   params.stores_masked = masked;
-  params.partials = partials;
-  with_16_bit_type(wgrad.dtype, [&](auto element) {
-    dense_wgrad::launch_with_tile_n<decltype(element)>(stream, params);
-  });
+  dense_wgrad::launch_product(stream, params);
 }
 
 void launch_covariance_product(const Stream& stream, const GramAlgebra& algebra,
                                const DenseWgrad& wgrad, const void* input, float* partials) {
-  dense_wgrad::Params params{};
-  params.left = params.right = patches_map(input, wgrad.right);
-  params.wgrad = wgrad;
+  dense_wgrad::Params params = dense_wgrad::describe(wgrad, input, input, partials);
   params.input = input, params.weight = algebra.weight;
   params.out_channels = algebra.out_channels;
-  params.partials = partials;
-  with_16_bit_type(wgrad.dtype, [&](auto element) {
-    dense_wgrad::launch_with_tile_n<decltype(element)>(stream, params);
-  });
+  dense_wgrad::launch_product(stream, params);
+}
+
+void launch_matmul_wgrad(const Stream& stream, const DenseWgrad& wgrad, const void* grad_y,
+                         const void* input, const Normalization* pending,
+                         const ConvGradients& gradients) {
+  using namespace dense_wgrad;
+  auto* const partials = static_cast<float*>(gradients.workspace);
+  if (pending) {
+    Params params = describe(wgrad, input, grad_y, partials);
+    params.pending = *pending;
+    launch_product</*kPending=*/true>(stream, params);
+  } else {
+    launch_product(stream, describe(wgrad, grad_y, input, partials));
+  }
+  int teams = 1;
+  while (teams < 32 && 4 * teams < wgrad.split_k) teams *= 2;
+  const int vectors = wgrad.left.channels * wgrad.right.channels / 4;
+  launch<reduce_dense_wgrad_kernel>(
+      stream, ceil_div(vectors, kReducingThreads / teams), kReducingThreads, 0, wgrad, teams,
+      static_cast<const float*>(partials), gradients.weight, pending != nullptr);
 }
 
 // ---- Depthwise. The kernel in conv_dgrad.cu leaves the partials ----

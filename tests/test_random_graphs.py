@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from tests.layers import DTYPES
 from tests.lookalikes import Conv2dSame
@@ -166,7 +167,7 @@ def first_order(input_needs_grad):
 
 def second_order(model, input):
     input = input.detach().requires_grad_()
-    loss = loss_of(*model(input))
+    loss = loss_of(*tree_leaves(model(input)))
     (gradient,) = torch.autograd.grad(loss, input, create_graph=True)
     (loss + gradient.float().square().sum()).div(16).backward()
     return {"first": [gradient], "input": [input.grad], "parameters": taken_gradients(model)}

@@ -74,6 +74,16 @@ __device__ __forceinline__ uint4 pack(const float (&values)[kLanes<T>]) {
   return {words[0], words[1], words[2], words[3]};
 }
 
+// The first of every four lanes gets their sum.
+__device__ __forceinline__ float2 add_quad(float2 pair) {
+#pragma unroll
+  for (int distance = 1; distance < 4; distance *= 2) {
+    pair.x += __shfl_down_sync(~0u, pair.x, distance);
+    pair.y += __shfl_down_sync(~0u, pair.y, distance);
+  }
+  return pair;
+}
+
 // Free of branches, so that several of these are in flight at once.
 __device__ __forceinline__ float load(const Tensor1d& vector, int64_t index, float if_absent = 0) {
   const bool present = vector.data, wide = vector.dtype == DType::kFloat32;

@@ -20,12 +20,22 @@ __device__ __forceinline__ Statistics running_statistics(const Normalization& no
           reciprocal_deviation(load(norm.running_var, channel), norm.eps)};
 }
 
-__device__ __forceinline__ Affine channel_affine(const Normalization& norm, int channel) {
+__device__ __forceinline__ Affine channel_affine(const Normalization& norm, int channel,
+                                                 bool has_statistics) {
   const float weight = load(norm.bn_weight, channel, 1);
   const float bias = load(norm.bn_bias, channel);
   const Statistics statistics =
-      norm.statistics ? norm.statistics[channel] : running_statistics(norm, channel);
+      has_statistics ? norm.statistics[channel] : running_statistics(norm, channel);
   return {statistics.mean, norm.scale * (weight * statistics.rstd), norm.scale * bias};
+}
+
+__device__ __forceinline__ Affine channel_affine(const Normalization& norm, int channel) {
+  return channel_affine(norm, channel, norm.statistics);
+}
+
+// The same in less code, for a layer that backward follows: it has saved its statistics.
+__device__ __forceinline__ Affine saved_affine(const Normalization& norm, int channel) {
+  return channel_affine(norm, channel, true);
 }
 
 }  // namespace fcb

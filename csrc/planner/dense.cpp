@@ -1,5 +1,7 @@
 // The routes on the dense family, but for Gram: folded and stored.
 #include "conv/dense/tiling.h"
+#include "planner/dense_dgrad.h"
+#include "planner/library_costs.h"
 #include "planner/routes.h"
 
 namespace fcb {
@@ -23,24 +25,88 @@ const char* folding_obstacle(const LayerFacts& facts) {
   return facts.has_sample_scale ? "the dense kernels take no scale for each sample" : nullptr;
 }
 
-void add_gradients(LayerDraft& draft, BufferId grad_y) {
-  if (grad_y == kAbsent) return;
-  const double library = library_gradient_cycles(draft.site);
-  const auto matmul = plan_matmul_gradients(draft.site.facts, draft.device());
-  if (!matmul || matmul->cycles >= library) return add_library_gradients(draft, grad_y);
-  // Whatever the two estimates say, our gradients never measure much faster than cuDNN's.
-  constexpr double kMostSavedCycles = 6500;
-  const auto gradients = draft.operand_gradients(matmul->conv.workspace_bytes(), false);
-  const BufferId input = draft.input, weight = draft.weight;
-  draft.add(kBackward, {"matmul_gradients",
-                        std::max(matmul->cycles, library - kMostSavedCycles),
-                        {grad_y, input, weight},
-                        gradients.buffers(),
-                        [=, plan = matmul->conv](const Frame& frame) {
-                          launch_matmul_gradients(frame.stream, plan, frame.at(grad_y),
-                                                  frame.at(input), frame.at(weight),
-                                                  gradients.at(frame));
+void add_wgrad(LayerDraft& draft, const Choice<DenseWgrad>& wgrad, BufferId grad_y,
+               const Pending* pending) {
+  const auto gradients = draft.weight_gradient(wgrad.conv.partial_bytes(), false);
+  if (gradients.weight.buffer == kAbsent) return;
+  const BufferId input = draft.input;
+  const auto norm = pending ? std::optional(pending->norm) : std::nullopt;
+  draft.add(kBackward, {"dense_wgrad", wgrad.cycles,
+                        Buffers{grad_y, input} + (norm ? norm->buffers() : Buffers{}),
+                        gradients.buffers(), [=, plan = wgrad.conv](const Frame& frame) {
+                          const Normalization placed = norm ? norm->at(frame) : Normalization{};
+                          launch_matmul_wgrad(frame.stream, plan, frame.at(grad_y), frame.at(input),
+                                              norm ? &placed : nullptr, gradients.at(frame));
                         }});
+}
+
+// Our two gradients are weighed together against cuDNN's, as they were measured. Where they lose,
+// our dgrad still wins by what it does for other layers.
+void add_gradients(LayerDraft& draft, BufferId grad_y, const Pending* pending) {
+  if (grad_y == kAbsent) return;
+  const LayerFacts& facts = draft.site.facts;
+  const DeviceFacts& device = draft.device();
+  double library = library_wgrad_cycles(facts, device), plain_dgrad = 0;
+  std::optional<DenseDgrad> dgrad;
+  if (facts.input_needs_grad) library += library_dgrad_cycles(facts, device);
+  if (const auto conv = describe_dense_dgrad(facts); conv && facts.input_needs_grad) {
+    dgrad.emplace(draft, *conv);
+    plain_dgrad = plan_dense(*conv, {DenseWork::kStore}, device).cycles;
+  }
+
+  auto wgrad = plan_matmul_wgrad(facts, pending, device);
+  if (wgrad && dgrad) wgrad->cycles += kSmallKernelCycles;
+  if (wgrad && (pending || wgrad->cycles + plain_dgrad < library)) {
+    // Whatever the two estimates say, our gradients never measure much faster than cuDNN's.
+    constexpr double kMostSavedCycles = 6500;
+    wgrad->cycles = std::max(wgrad->cycles, library - kMostSavedCycles - plain_dgrad);
+    add_wgrad(draft, *wgrad, grad_y, pending);
+  } else if (dgrad && dgrad->saved_cycles() > 0 &&
+             dgrad->cycles() - draft.worth_of(dgrad->saved_cycles()) <
+                 library_dgrad_cycles(facts, device)) {
+    add_library_wgrad(draft, grad_y);
+  } else {
+    return add_library_gradients(draft, grad_y);
+  }
+  if (dgrad) dgrad->add_to(draft, {{{grad_y, draft.weight}}});
+}
+
+Draft draft_stored(const LayerSite& site) {
+  LayerDraft draft(site, "dense", stored_reason(site.facts));
+  const auto dense = plan_dense(describe_dense(site.facts), {DenseWork::kStore}, site.device());
+  const DenseTiling& tiling = dense.conv.tiling;
+  const BufferId y =
+      add_stored_forward<launch_dense_store>(draft, dense, tiling.partials(), describe(tiling));
+  if (draft.needs_grad()) add_gradients(draft, draft.gradient_of_y(y), nullptr);
+  return std::move(draft);
+}
+
+// The same on a pending input, which both fprop and wgrad finish for themselves.
+std::optional<Draft> draft_stored_on_pending(const LayerSite& site) {
+  LayerDraft draft(site, "dense", stored_reason(site.facts));
+  const Pending* const pending = draft.pending_of(site.layer.input, site.dense(site.input.shape));
+  if (!pending || !plan_matmul_wgrad(site.facts, true, site.device())) return std::nullopt;
+  draft.input = pending->y, draft.saved_cycles += pending->saved_cycles;
+  draft.decision.kept.erase("input");
+  const auto dense =
+      plan_dense(describe_dense(site.facts), {DenseWork::kStore, false, true}, site.device());
+  const DenseTiling& tiling = dense.conv.tiling;
+  const ConvOperands<DenseConv> conv{dense.conv, draft.input, draft.weight, draft.room_for_y()};
+  save_for_passes(draft);
+  const BufferId moments = draft.room_for_moments(tiling.partials());
+  draft.add(kForward, {"store_pending",
+                       dense.cycles,
+                       pending->norm.buffers() + Buffers{conv.input, conv.weight},
+                       {conv.output, moments},
+                       [=, norm = pending->norm](const Frame& frame) {
+                         launch_dense_store_pending(frame.stream, conv.at(frame), norm.at(frame),
+                                                    frame.at<Moments>(moments));
+                       },
+                       describe(tiling)});
+  draft.find_statistics(moments, tiling.partials());
+  draft.apply(conv.output);
+  add_gradients(draft, draft.gradient_of_y(conv.output), pending);
+  return std::move(draft);
 }
 
 }  // namespace
@@ -64,23 +130,16 @@ void add_dense_eval(LayerDraft& draft, const Choice<DenseConv>& dense, const Nor
 void offer_dense_routes(const LayerSite& site, Offers& offers) {
   const LayerFacts& facts = site.facts;
   if (const char* obstacle = dense_obstacle(facts, site.device())) return offers.rule_out(obstacle);
-  const auto plan_with = [&](DenseEpilogue epilogue) {
-    return plan_dense(describe_dense(facts), epilogue, site.device());
-  };
   if (offers.wants(Route::kFolded, folding_obstacle(facts))) {
     LayerDraft draft(site, "dense", kFoldsReason);
-    const auto epilogue = facts.has_residual ? DenseEpilogue::kWithAddend : DenseEpilogue::kPlain;
-    add_dense_eval(draft, plan_with(epilogue), draft.norm, kAbsent, draft.output);
+    const DenseWork work{facts.has_residual ? DenseWork::kWithAddend : DenseWork::kPlain};
+    add_dense_eval(draft, plan_dense(describe_dense(facts), work, site.device()), draft.norm,
+                   kAbsent, draft.output);
     offers.offer(Route::kFolded, std::move(draft));
   }
   if (offers.wants(Route::kStored, nullptr)) {
-    LayerDraft draft(site, "dense", stored_reason(facts));
-    const auto dense = plan_with(DenseEpilogue::kStore);
-    const DenseTiling& tiling = dense.conv.tiling;
-    const BufferId y =
-        add_stored_forward<launch_dense_store>(draft, dense, tiling.partials(), describe(tiling));
-    if (draft.needs_grad()) add_gradients(draft, draft.gradient_of_y(y));
-    offers.offer(Route::kStored, std::move(draft));
+    offers.offer(Route::kStored, draft_stored(site));
+    if (auto draft = draft_stored_on_pending(site)) offers.offer(Route::kStored, std::move(*draft));
   }
 }
 

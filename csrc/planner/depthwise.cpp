@@ -17,18 +17,27 @@ void add_backward(LayerDraft& draft, const Choice<DepthwiseConv>& depthwise, Buf
   // Such a residual needs a SavedActivation, which the fused kernel does not read.
   if (draft.site.facts.activates_residual())
     return add_library_gradients(draft, draft.gradient_of_y(y));
-  const BackwardOperands backward = draft.start_backward(y, draft.site.sweep.partials());
+  const BackwardOperands backward = draft.start_backward(y);
   draft.gather_sums(backward);
   draft.residual_gradient();
   if (!draft.operands_need_grad()) return;
   const DepthwiseOperands conv{depthwise.conv, draft.input, draft.weight, kAbsent};
-  const auto gradients = draft.operand_gradients(depthwise.conv.backward_workspace_bytes(), true);
-  draft.add(kBackward, {"depthwise_gradients", 2 * depthwise.cycles,
-                        backward.reads() + Buffers{conv.input, conv.weight}, gradients.buffers(),
+  auto gradients = draft.weight_gradient(depthwise.conv.backward_workspace_bytes(), true);
+  gradients.input = draft.input_gradient();
+  const InputEdge edge = draft.input_edge();
+  const Activation of_input =
+      edge.reduction && !edge.join_cycles ? edge.reduction->of_value : Activation::kNone;
+  if (of_input != Activation::kNone) draft.take_reduction(*edge.reduction);
+  draft.add(kBackward, {"depthwise_gradients",
+                        2 * depthwise.cycles,
+                        backward.reads() + Buffers{conv.input, conv.weight},
+                        gradients.buffers(),
                         [=](const Frame& frame) {
                           launch_depthwise_dgrad_wgrad(frame.stream, conv.at(frame),
-                                                       backward.at(frame), gradients.at(frame));
-                        }});
+                                                       backward.at(frame), gradients.at(frame),
+                                                       of_input);
+                        },
+                        {{"masks", of_input != Activation::kNone}}});
 }
 
 }  // namespace

@@ -76,8 +76,35 @@ void Draft::keep(const char* name, BufferId id) {
   if (needs_grad() && id != kAbsent) decision.kept[name] = id;
 }
 
+const Pending* Draft::pending_of(ValueId value, const Layout& wanted) const {
+  const Draft* const writer = outline_->writers[value];
+  if (!writer || !writer->pending || outline_->readers[value].size() != 1) return nullptr;
+  return layout(writer->pending->y).agrees_with(wanted) ? &*writer->pending : nullptr;
+}
+
+InputEdge Draft::edge_to(ValueId value, const Layout& wanted) const {
+  const std::vector<int32_t>& readers = outline_->readers[value];
+  const auto [own, later] = std::equal_range(readers.begin(), readers.end(), outline_->next_node());
+  InputEdge edge;
+  if (!needs_grad(value) || later - own != 1) return edge;
+  const Layout& gradient = gradient_layout(value);
+  if (gradient.dtype != wanted.dtype || gradient.shape != wanted.shape) return edge;
+
+  edge.is_followed = own != readers.begin();
+  const Draft* writer = outline_->writers[value];
+  if (edge.is_followed || (writer && !layout(writer->output).agrees_with(wanted))) writer = nullptr;
+  if (later != readers.end()) {
+    const double pass = memory_cycles(wanted.bytes(), device());
+    edge.join_cycles = writer && writer->output_join ? pass : 3 * pass + kSmallKernelCycles;
+  }
+  if (writer && writer->reduction) edge.reduction = &*writer->reduction;
+  return edge;
+}
+
+double Draft::worth_of(double saved) const { return outline_->target.forced ? 1e6 * saved : saved; }
+
 double Draft::cycles() const {
-  double total = 0;
+  double total = -worth_of(saved_cycles);
   for (const PassId pass : {kForward, kBackward}) {
     for (const Step& step : steps[pass]) {
       if (!std::holds_alternative<Copies>(step.action)) total += step.cycles;

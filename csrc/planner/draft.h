@@ -3,10 +3,12 @@
 
 #include <unordered_map>
 
+#include "planner/edges.h"
 #include "planner/planner.h"
-#include "program/frame.h"
 
 namespace fcb {
+
+class Draft;
 
 // The program so far.
 struct Outline {
@@ -15,6 +17,10 @@ struct Outline {
   Program program;
   Buffers buffer_of;                                   // By ValueId.
   std::unordered_multimap<BufferId, BufferId> copies;  // That forward has made of each buffer.
+  std::vector<std::vector<int32_t>> readers;  // By ValueId: a node for each read of an image.
+  std::vector<const Draft*> writers;          // By ValueId. Null for an argument.
+
+  int32_t next_node() const { return program.decisions.size(); }
 };
 
 class Draft {
@@ -45,8 +51,15 @@ class Draft {
 
   void add(PassId pass, Step step) { steps[pass].push_back(std::move(step)); }
   void keep(const char* name, BufferId id);
-  // Without those of its copies. So the route does not depend on the arguments' strides, which a
-  // checkpoint's recomputation may not have kept.
+
+  // What the value's writer offers to this node, which reads the value with this layout.
+  const Pending* pending_of(ValueId value, const Layout& layout) const;
+  InputEdge edge_to(ValueId value, const Layout& layout) const;
+
+  // Of cycles saved for other nodes. On a forced route, they outweigh any cost.
+  double worth_of(double saved) const;
+  // Less those that it saves other nodes, and without those of its copies. So the route does not
+  // depend on the arguments' strides, which a checkpoint's recomputation may not have kept.
   double cycles() const;
 
   ValueId value;
@@ -58,6 +71,20 @@ class Draft {
   std::vector<std::pair<ValueId, BufferId>> gradients;  // A share may be `grad_output` itself.
   std::vector<std::pair<BufferId, BufferId>> copies;
   Buffers aligned;
+
+  // What it offers the readers of its output.
+  std::optional<Pending> pending;
+  std::optional<Reduction> reduction;
+  std::optional<Join> output_join;
+
+  // What it has taken on for the gradient of its input.
+  struct {
+    ValueId value = kAbsent;
+    std::optional<Join> join;
+    bool reduces = false;
+    Share subsampled;  // Its own share, before a step spreads it over all pixels.
+  } input_work;
+  double saved_cycles = 0;
 
  private:
   const Buffer& buffer(BufferId id) const;

@@ -8,11 +8,6 @@ namespace {
 
 Layout dense(const Layout& layout) { return Layout::dense(layout.dtype, layout.shape, true); }
 
-Excitation with_slope(Excitation plan, const Frame& frame) {
-  plan.slope = frame.scalars.slope;
-  return plan;
-}
-
 }  // namespace
 
 Drafted draft_node(const Outline& outline, const Excite& excite) {
@@ -31,6 +26,11 @@ Drafted draft_node(const Outline& outline, const Excite& excite) {
       outline.target.device);
   if (!planned) return "the weights are large, so PyTorch's products are faster";
   const Excitation plan = *planned;
+  const auto with_slope = [plan, node = outline.next_node()](const Frame& frame) {
+    Excitation sloped = plan;
+    sloped.slope = frame.scalars[node].slope;
+    return sloped;
+  };
 
   Draft draft(outline, excite.output, image);
   draft.decision.route = "excitation";
@@ -54,7 +54,7 @@ Drafted draft_node(const Outline& outline, const Excite& excite) {
                        parameters + Buffers{input},
                        {state, output},
                        [=](const Frame& frame) {
-                         run_excitation(frame.stream, with_slope(plan, frame), frame.at(input),
+                         run_excitation(frame.stream, with_slope(frame), frame.at(input),
                                         frame.at(parameters[0]), frame.at(parameters[1]),
                                         frame.at(parameters[2]), frame.at(parameters[3]),
                                         frame.at<float>(state), frame.at(output));
@@ -64,18 +64,18 @@ Drafted draft_node(const Outline& outline, const Excite& excite) {
   draft.keep("input", input);
   const BufferId workspace = draft.bytes("workspace", plan.state_floats() * sizeof(float));
   const BufferId grad_input = draft.gradient(excite.input, image);
-  draft.add(kBackward,
-            {"excitation_backward",
-             4 * pass,
-             {input, parameters[0], parameters[2], state, grad_output},
-             gradients + Buffers{workspace, grad_input},
-             [=](const Frame& frame) {
-               run_excitation_backward(
-                   frame.stream, with_slope(plan, frame), frame.at(input), frame.at(parameters[0]),
-                   frame.at(parameters[2]), frame.at<float>(state), frame.at(grad_output),
-                   frame.at<float>(workspace), frame.at(grad_input), frame.at(gradients[0]),
-                   frame.at(gradients[1]), frame.at(gradients[2]), frame.at(gradients[3]));
-             }});
+  draft.add(kBackward, {"excitation_backward",
+                        4 * pass,
+                        {input, parameters[0], parameters[2], state, grad_output},
+                        gradients + Buffers{workspace, grad_input},
+                        [=](const Frame& frame) {
+                          run_excitation_backward(frame.stream, with_slope(frame), frame.at(input),
+                                                  frame.at(parameters[0]), frame.at(parameters[2]),
+                                                  frame.at<float>(state), frame.at(grad_output),
+                                                  frame.at<float>(workspace), frame.at(grad_input),
+                                                  frame.at(gradients[0]), frame.at(gradients[1]),
+                                                  frame.at(gradients[2]), frame.at(gradients[3]));
+                        }});
   return draft;
 }
 

@@ -3,6 +3,7 @@
 
 #include "conv/dense/tiling.h"
 #include "conv/gram/tiling.h"
+#include "planner/dense_dgrad.h"
 #include "planner/routes.h"
 
 namespace fcb {
@@ -51,8 +52,8 @@ class GramDraft : public LayerDraft {
                       int64_t{boxes.pixel_boxes()} * boxes.channel_boxes() * kBoxMaskBytes);
     }
     const bool adds = facts.has_residual || smooth;
-    fprop_ = plan_dense(describe_dense(facts),
-                        adds ? DenseEpilogue::kWithAddend : DenseEpilogue::kPlain, device());
+    fprop_ = plan_dense(describe_dense(facts), {adds ? DenseWork::kWithAddend : DenseWork::kPlain},
+                        device());
     add_forward();
     if (needs_grad()) add_backward();
   }
@@ -106,24 +107,33 @@ class GramDraft : public LayerDraft {
                     }});
   }
 
-  // g^T X, from a gradient that is masked on the way if there is a mask. Returns the partials.
-  BufferId add_product(PassId pass, BufferId gradient, BufferId masked) {
-    const DenseWgrad wgrad = gram_.wgrad.conv;
-    const BufferId partials = bytes("partials", wgrad.partial_bytes());
-    add(pass, {"gram_product",
-               gram_.wgrad.cycles,
-               {gradient, input, mask()},
-               {masked, partials},
-               [=, input = input, mask = mask()](const Frame& frame) {
-                 launch_dense_wgrad(frame.stream, wgrad, frame.at(gradient), frame.at(input),
-                                    frame.at(mask), frame.at(masked), frame.at<float>(partials));
-               }});
-    return partials;
+  BufferId room_for_product() { return bytes("partials", gram_.wgrad.conv.partial_bytes()); }
+
+  // g^T X. With a mask, the gradient gets it on the way, and goes into `masked`.
+  Step product(BufferId gradient, BufferId mask, BufferId masked, BufferId partials) const {
+    return {"gram_product",
+            gram_.wgrad.cycles,
+            {gradient, input, mask},
+            {masked, partials},
+            [=, wgrad = gram_.wgrad.conv, input = input](const Frame& frame) {
+              launch_dense_wgrad(frame.stream, wgrad, frame.at(gradient), frame.at(input),
+                                 frame.at(mask), frame.at(masked), frame.at<float>(partials));
+            }};
+  }
+
+  // A gradient that comes masked is g already.
+  void offer_mask(BufferId g, BufferId partials) {
+    const LayerFacts& facts = site.facts;
+    // A residual that is added afterwards needs the gradient as it came.
+    if (facts.has_residual && facts.residual_after_activation) return;
+    reduction = {memory_cycles(facts.output_bytes(), device()), mask(), facts.activation};
+    reduction->instead = {product(grad_output, kAbsent, kAbsent, partials)};
+    reduction->masked = g;
   }
 
   void add_backward() {
-    BackwardOperands backward = start_backward(kAbsent, 0);
-    backward.workspace = kAbsent;
+    BackwardOperands backward = start_backward(kAbsent);
+    backward.corrections = kAbsent;
     const bool masks = mask() != kAbsent, wants_dgrad = site.facts.input_needs_grad;
     // g is the residual's gradient too. Where nothing else reads it, a masked one is not written.
     BufferId g = residual_gradient();
@@ -133,12 +143,16 @@ class GramDraft : public LayerDraft {
       g = tensor("g", site.output());
     }
     if (g != grad_output && !masks) add_derivative(backward, g);
-    if (masks) add_product(kUnmask, unmasked, unmasked);
-    const BufferId partials =
-        masks ? add_product(kBackward, grad_output, g) : add_product(kBackward, g, kAbsent);
+    const BufferId partials = room_for_product();
+    add(kBackward,
+        masks ? product(grad_output, mask(), g, partials) : product(g, kAbsent, kAbsent, partials));
+    if (masks) {
+      add(kUnmask, product(unmasked, mask(), unmasked, room_for_product()));
+      offer_mask(g, partials);
+    }
 
     backward = with_vector_gradients(backward);
-    const GradientOperands gradients = operand_gradients(0, false);
+    const GradientOperands gradients = weight_gradient(0, false);
     const BufferId coefficients = bytes("coefficients", out_ * sizeof(GramCoefficients));
     const BufferId read = wants_dgrad ? g : kAbsent;
     add(kBackward,
@@ -149,41 +163,29 @@ class GramDraft : public LayerDraft {
                              frame.at(read), backward.at(frame), gradients.weight.at(frame),
                              frame.at<GramCoefficients>(coefficients));
          }});
-    if (wants_dgrad) add_dgrad(g, coefficients, gradients.input);
+    if (wants_dgrad) add_dgrad(g, coefficients);
   }
 
-  void add_dgrad(BufferId g, BufferId coefficients, BufferId grad_input) {
-    const Patches patches = gram_.dgrad.conv.terms[1].patches;
+  void add_dgrad(BufferId g, BufferId coefficients) {
     const BufferId v_partials =
         bytes("v_partials", gram_.algebra.v_split_k * in_ * in_ * sizeof(float));
-    const BufferId of_gradient = bytes("u", in_ * out_ * 2), of_input = bytes("v", in_ * in_ * 2);
-    const BufferId statistics = bytes("statistics", in_ * sizeof(Statistics));
+    const BufferId u = bytes("u", in_ * out_ * 2), v = bytes("v", in_ * in_ * 2);
+    const BufferId correction = bytes("correction", in_ * sizeof(Statistics));
     const BufferId remainder = bytes("remainder", in_ * in_ * 2);
     const BufferId has_remainder = bytes("has_remainder", sizeof(uint32_t));
-    const BufferId gathered =
-        patches.is_matrix ? grad_input : bytes("gathered", gram_.algebra.pixels * in_ * 2);
-    add(kBackward,
-        {"gram_dgrad",
-         gram_.dgrad.cycles,
-         algebra_.buffers() + Buffers{coefficients, g, input},
-         {v_partials, of_gradient, of_input, statistics, remainder, has_remainder, gathered,
-          grad_input},
-         [=, algebra = algebra_, dgrad = gram_.dgrad.conv, input = input](const Frame& frame) {
-           const GramDgradWeights weights{frame.at(of_gradient), frame.at(of_input),
-                                          frame.at<Statistics>(statistics), frame.at(remainder),
-                                          frame.at<uint32_t>(has_remainder)};
-           launch_gram_dgrad_weights(frame.stream, algebra.at(frame),
-                                     frame.at<GramCoefficients>(coefficients),
-                                     frame.at<float>(v_partials), weights);
-           DenseConv conv = dgrad;
-           conv.terms[0].input = frame.at(g), conv.terms[0].weight = weights.of_gradient;
-           conv.terms[1].input = frame.at(input), conv.terms[1].weight = weights.of_input;
-           conv.remainder = {weights.remainder, weights.has_remainder};
-           conv.output = frame.at(gathered);
-           launch_dense_eval(frame.stream, conv, Normalization{weights.statistics}, {}, nullptr);
-           if (patches.is_matrix) return;
-           launch_scatter_dgrad(frame.stream, patches, conv.output, frame.at(grad_input));
-         }});
+    add(kBackward, {"gram_dgrad_weights",
+                    gram_.dgrad_weights_cycles,
+                    algebra_.buffers() + Buffers{coefficients},
+                    {v_partials, u, v, correction, remainder, has_remainder},
+                    [=, algebra = algebra_](const Frame& frame) {
+                      launch_gram_dgrad_weights(
+                          frame.stream, algebra.at(frame), frame.at<GramCoefficients>(coefficients),
+                          frame.at<float>(v_partials),
+                          {frame.at(u), frame.at(v), frame.at<Statistics>(correction),
+                           frame.at(remainder), frame.at<uint32_t>(has_remainder)});
+                    }});
+    DenseDgrad(*this, gram_.dgrad)
+        .add_to(*this, {{{g, u}, {input, v}}, correction, remainder, has_remainder});
   }
 
   // What a smooth activation's derivative costs, in convolutions.

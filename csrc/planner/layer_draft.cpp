@@ -20,7 +20,9 @@ Layout floats(const Extents& shape) { return Layout::dense(DType::kFloat32, shap
 
 LayerDraft::LayerDraft(const LayerSite& site, const char* family, const char* reason,
                        Operands operands)
-    : Draft(site.outline, site.layer.output, site.output()), site(site) {
+    : Draft(site.outline, site.layer.output, site.output()),
+      site(site),
+      update_{site.outline.next_node()} {
   const Layer& layer = site.layer;
   decision.family = family, decision.reason = reason;
   const auto take = [&](ValueId value, const Layout& own) {
@@ -31,7 +33,8 @@ LayerDraft::LayerDraft(const LayerSite& site, const char* family, const char* re
   if (layer.conv) weight = take(layer.conv->weight, site.weight);
   input = take(layer.input, site.input);
   residual = align(kForward, buffer_of(layer.residual), site.output());
-  norm = {layer.activation,
+  norm = {update_.node,
+          layer.activation,
           kAbsent,
           vector(buffer_of(layer.bias)),
           vector(buffer_of(layer.bn_weight)),
@@ -141,8 +144,13 @@ void LayerDraft::gather_statistics(BufferId y) {
 void LayerDraft::apply(BufferId y) {
   const Sweep sweep = site.sweep;
   const bool after_activation = site.facts.has_residual && site.facts.residual_after_activation;
+  const double cycles = (2 + site.facts.has_residual) * pass_cycles() + kStartCycles;
+  if (needs_grad() && !site.facts.has_residual && !site.facts.has_sample_scale &&
+      may_stay_pending(norm.activation)) {
+    pending = {y, saved_norm(), cycles};
+  }
   add(kForward, {"apply",
-                 (2 + site.facts.has_residual) * pass_cycles() + kStartCycles,
+                 cycles,
                  norm.buffers() + Buffers{y, residual},
                  {saved, output},
                  [=, norm = norm, residual = residual, kind = saved_kind, saved = saved,
@@ -158,7 +166,19 @@ bool LayerDraft::operands_need_grad() const {
   return needs_grad(site.layer.input) || (site.layer.conv && needs_grad(site.layer.conv->weight));
 }
 
-BackwardOperands LayerDraft::start_backward(BufferId y, int32_t partials) {
+// What backward may read: the running statistics and the bias can have changed by then.
+NormOperands LayerDraft::saved_norm() const {
+  NormOperands saved{norm.node, norm.activation, norm.statistics};
+  saved.bn_weight = norm.bn_weight, saved.sample_scale = norm.sample_scale;
+  saved.bn_bias = vector(update_.saved_bn_bias);
+  return saved;
+}
+
+BufferId LayerDraft::room_for_sums(int64_t channels, int32_t count) {
+  return bytes("sums", channels * count * 2 * sizeof(float));
+}
+
+BackwardOperands LayerDraft::start_backward(BufferId y) {
   const LayerFacts& facts = site.facts;
   BackwardOperands backward{};
   backward.constants.sweep = site.sweep;
@@ -166,11 +186,9 @@ BackwardOperands LayerDraft::start_backward(BufferId y, int32_t partials) {
   // The count of all processes is on the device, and divides the sum of their corrections.
   backward.constants.inverse_count = facts.synchronized ? 1 : 1.0 / facts.values_per_channel();
   backward.constants.saved = saved_kind;
-  backward.norm = {norm.activation, norm.statistics};
-  backward.norm.bn_weight = norm.bn_weight, backward.norm.sample_scale = norm.sample_scale;
-  backward.norm.bn_bias = vector(update_.saved_bn_bias);
+  backward.norm = saved_norm();
   backward.y = y, backward.grad_output = grad_output, backward.saved = saved;
-  backward.workspace = bytes("sums", facts.shape.out_channels * (partials + 1) * 2 * sizeof(float));
+  backward.corrections = room_for_sums(facts.shape.out_channels, 1);
   return backward;
 }
 
@@ -187,18 +205,35 @@ bool LayerDraft::needs_sums() const {
          (layer.batch_statistics && operands_need_grad());
 }
 
-void LayerDraft::gather_sums(const BackwardOperands& backward) {
+void LayerDraft::gather_sums(const BackwardOperands& backward, BufferId g) {
   if (!needs_sums()) return;
-  const BackwardOperands sums = with_vector_gradients(backward);
-  add(kBackward, {"sums", 2 * (pass_cycles() + kStartCycles), sums.reads(),
-                  sums.writes() + Buffers{sums.workspace},
-                  [=](const Frame& frame) { launch_sums(frame.stream, sums.at(frame)); }});
+  BackwardOperands sums = with_vector_gradients(backward);
+  const double cycles = (2 + (g != kAbsent)) * pass_cycles() + 2 * kStartCycles;
+  if (steps[kBackward].empty() && saved_kind == SavedActivation::kNone &&
+      !site.facts.has_sample_scale) {
+    reduction = {cycles - kStartCycles};
+    reduction->sums = sums;
+  }
+  sums.partials = room_for_sums(site.facts.shape.out_channels, site.sweep.partials());
+  sums.grad_residual = g;
+  const auto step_with = [=](const Share& share) -> Step {
+    BackwardOperands own = sums;
+    own.second_share = share.buffer;
+    return {"sums",
+            cycles,
+            own.reads(),
+            own.writes() + Buffers{own.corrections, own.partials},
+            [=](const Frame& frame) { launch_sums(frame.stream, own.at(frame)); },
+            {{"joins", share.buffer != kAbsent}}};
+  };
+  if (g != kAbsent) output_join = {steps[kBackward].size(), step_with};
+  add(kBackward, step_with({}));
   exchange_corrections(backward);
 }
 
 void LayerDraft::exchange_corrections(const BackwardOperands& backward) {
   if (!site.facts.synchronized || !operands_need_grad()) return;
-  const BufferId sums = backward.workspace;
+  const BufferId sums = backward.corrections;
   const View corrections{sums, floats({site.facts.shape.out_channels, 2, 1, 1, 1})};
   add(kBackward, {"exchange_corrections", 0, {sums}, {sums}, AllReduce{corrections}});
   add(kBackward, {"average_corrections",
@@ -218,32 +253,42 @@ BufferId LayerDraft::residual_gradient() {
   return kAbsent;
 }
 
+void LayerDraft::add_unmask(BackwardOperands backward) {
+  backward.y = backward.corrections = kAbsent;
+  backward.grad_output = backward.grad_residual = unmasked;
+  add(kUnmask, {"unmask", 0, backward.reads(), backward.writes(),
+                [=](const Frame& frame) { launch_gradient(frame.stream, backward.at(frame)); }});
+}
+
 BufferId LayerDraft::write_gradient(BackwardOperands backward, BufferId room) {
-  if (saved_kind == SavedActivation::kMask) {
-    BackwardOperands unmask = backward;
-    unmask.y = unmask.workspace = kAbsent;
-    unmask.grad_output = unmask.grad_residual = unmasked;
-    add(kUnmask, {"unmask", 0, unmask.reads(), unmask.writes(),
-                  [=](const Frame& frame) { launch_gradient(frame.stream, unmask.at(frame)); }});
-  }
-  backward.grad_residual = residual_gradient();
   if (operands_need_grad())
     backward.grad_y = room != kAbsent ? room : tensor("grad_y", site.output());
   if (backward.grad_y == kAbsent && backward.grad_residual == kAbsent) return kAbsent;
-  add(kBackward, {"gradient", (3 + site.facts.activates_residual()) * pass_cycles() + kStartCycles,
-                  backward.reads(), backward.writes(),
-                  [=](const Frame& frame) { launch_gradient(frame.stream, backward.at(frame)); }});
+  add(kBackward,
+      {"gradient", (3 + (backward.grad_residual != kAbsent)) * pass_cycles() + kStartCycles,
+       backward.reads(), backward.writes(),
+       [=](const Frame& frame) { launch_gradient(frame.stream, backward.at(frame)); }});
   return backward.grad_y;
 }
 
 BufferId LayerDraft::gradient_of_y(BufferId y) {
-  const BackwardOperands backward = start_backward(y, site.sweep.partials());
-  gather_sums(backward);
+  BackwardOperands backward = start_backward(y);
+  const BufferId g = residual_gradient();
+  const bool masks = saved_kind == SavedActivation::kMask;
+  if (masks) add_unmask(backward);
+  if (masks && g != kAbsent && needs_sums()) {  // Then the first pass can take two shares.
+    gather_sums(backward, g);
+    backward.grad_output = g, backward.saved = kAbsent;
+    backward.constants.saved = SavedActivation::kNone, backward.norm.activation = Activation::kNone;
+  } else {
+    gather_sums(backward);
+    backward.grad_residual = g;
+  }
   return write_gradient(backward);
 }
 
-GradientOperands LayerDraft::operand_gradients(int64_t workspace_bytes, bool any_weight_strides) {
-  GradientOperands results{gradient(site.layer.input, site.dense(site.input.shape))};
+GradientOperands LayerDraft::weight_gradient(int64_t workspace_bytes, bool any_weight_strides) {
+  GradientOperands results;
   results.workspace = bytes("workspace", workspace_bytes);
   const ValueId value = site.layer.conv->weight;
   if (!needs_grad(value)) return results;

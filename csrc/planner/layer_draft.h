@@ -42,17 +42,21 @@ class LayerDraft : public Draft {
   void find_statistics(BufferId moments, int32_t count);
   // From a pass over y, or from the running statistics.
   void gather_statistics(BufferId y);
+  // The last pass. It offers to leave the output pending.
   void apply(BufferId y);
 
   // ---- Backward ----
 
   bool operands_need_grad() const;
-  // With room for so many sums of each channel, and none of the results.
-  BackwardOperands start_backward(BufferId y, int32_t partials);
+  // With none of the results.
+  BackwardOperands start_backward(BufferId y);
+  // Room for so many pairs of sums for each of so many channels.
+  BufferId room_for_sums(int64_t channels, int32_t count);
   BackwardOperands with_vector_gradients(BackwardOperands backward);
   // Whether anything depends on the first pass.
   bool needs_sums() const;
-  void gather_sums(const BackwardOperands& backward);
+  // The first pass. Where it writes `g`, the second must take that for grad_output.
+  void gather_sums(const BackwardOperands& backward, BufferId g = kAbsent);
   void exchange_corrections(const BackwardOperands& backward);
   // The residual's gradient, if it is not the output's.
   BufferId residual_gradient();
@@ -61,7 +65,13 @@ class LayerDraft : public Draft {
   // Both passes, for a route that has stored y.
   BufferId gradient_of_y(BufferId y);
   // The results of our own dgrad and wgrad.
-  GradientOperands operand_gradients(int64_t workspace_bytes, bool any_weight_strides);
+  BufferId input_gradient() { return gradient(site.layer.input, site.dense(site.input.shape)); }
+  GradientOperands weight_gradient(int64_t workspace_bytes, bool any_weight_strides);
+  void take_reduction(const Reduction& offered) {
+    input_work.value = site.layer.input, input_work.reduces = true;
+    saved_cycles += offered.saved_cycles;
+  }
+  InputEdge input_edge() const { return edge_to(site.layer.input, site.dense(site.input.shape)); }
 
   const LayerSite& site;
   BufferId input, weight = kAbsent, residual;
@@ -73,6 +83,8 @@ class LayerDraft : public Draft {
   VectorOperand vector(BufferId id) const;
   double pass_cycles() const;
   Buffers make_statistics();
+  NormOperands saved_norm() const;
+  void add_unmask(BackwardOperands backward);
 
   UpdateOperands update_;
   BufferId total_count_ = kAbsent;  // A channel's values in all processes, as a float.

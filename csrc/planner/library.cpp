@@ -22,10 +22,10 @@ class Library {
     if (width_) draft_.copy(kForward, image_groups(wide_y), image_groups(y));
   }
 
-  void add_gradients(BufferId grad_y) {
+  void add_gradients(BufferId grad_y, bool with_dgrad) {
     const Layout input = site_.dense(site_.input.shape), weight = site_.dense(site_.weight.shape);
     const BufferId grad_weight = draft_.gradient(site_.layer.conv->weight, weight);
-    const BufferId grad_input = draft_.gradient(site_.layer.input, input);
+    const BufferId grad_input = with_dgrad ? draft_.input_gradient() : kAbsent;
     grad_y = widen(kBackward, grad_y);
     // Dgrad comes last, so that the next layer finds its result in the L2 cache.
     if (grad_weight != kAbsent) {
@@ -127,12 +127,11 @@ class Library {
 
 void add_library_gradients(LayerDraft& draft, BufferId grad_y) {
   if (grad_y != kAbsent)
-    Library(draft, padded_group_channels(draft.site.facts)).add_gradients(grad_y);
+    Library(draft, padded_group_channels(draft.site.facts)).add_gradients(grad_y, true);
 }
 
-double library_gradient_cycles(const LayerSite& site) {
-  return library_wgrad_cycles(site.facts, site.device()) +
-         (site.facts.input_needs_grad ? library_dgrad_cycles(site.facts, site.device()) : 0);
+void add_library_wgrad(LayerDraft& draft, BufferId grad_y) {
+  Library(draft, padded_group_channels(draft.site.facts)).add_gradients(grad_y, false);
 }
 
 void offer_library_route(const LayerSite& site, Offers& offers) {

@@ -15,6 +15,7 @@ struct VectorOperand {
 };
 
 struct NormOperands {
+  int32_t node;
   Activation activation;
   BufferId statistics = kAbsent;
   VectorOperand bias, bn_weight, bn_bias, running_mean, running_var, sample_scale;
@@ -25,6 +26,7 @@ struct NormOperands {
   }
 
   Normalization at(const Frame& frame) const {
+    const Scalars& scalars = frame.scalars[node];
     return {frame.at<Statistics>(statistics),
             bias.at(frame),
             bn_weight.at(frame),
@@ -32,18 +34,20 @@ struct NormOperands {
             running_mean.at(frame),
             running_var.at(frame),
             sample_scale.at(frame),
-            frame.scalars.eps,
-            frame.scalars.scale,
+            scalars.eps,
+            scalars.scale,
             activation,
-            frame.scalars.slope};
+            scalars.slope};
   }
 };
 
 struct UpdateOperands {
+  int32_t node;
   BufferId num_batches_tracked = kAbsent, saved_bn_bias = kAbsent;
 
   RunningUpdate at(const Frame& frame) const {
-    return {frame.scalars.momentum, frame.scalars.cumulative && num_batches_tracked != kAbsent,
+    const Scalars& scalars = frame.scalars[node];
+    return {scalars.momentum, scalars.cumulative && num_batches_tracked != kAbsent,
             frame.at<int64_t>(num_batches_tracked), frame.at<float>(saved_bn_bias)};
   }
 };
@@ -52,11 +56,14 @@ struct UpdateOperands {
 struct BackwardOperands {
   Backward constants;
   NormOperands norm;
-  BufferId y = kAbsent, grad_output = kAbsent, saved = kAbsent, workspace = kAbsent;
+  BufferId y = kAbsent, grad_output = kAbsent, second_share = kAbsent, saved = kAbsent;
+  BufferId corrections = kAbsent, partials = kAbsent;
   BufferId grad_y = kAbsent, grad_residual = kAbsent;
   VectorOperand grad_bias, grad_bn_weight, grad_bn_bias;
 
-  Buffers reads() const { return norm.buffers() + Buffers{y, grad_output, saved, workspace}; }
+  Buffers reads() const {
+    return norm.buffers() + Buffers{y, grad_output, second_share, saved, corrections, partials};
+  }
   Buffers writes() const {
     return {grad_y, grad_residual, grad_bias.buffer, grad_bn_weight.buffer, grad_bn_bias.buffer};
   }
@@ -65,7 +72,8 @@ struct BackwardOperands {
     Backward backward = constants;
     backward.norm = norm.at(frame);
     backward.y = frame.at(y), backward.grad_output = frame.at(grad_output);
-    backward.saved_data = frame.at(saved), backward.workspace = frame.at(workspace);
+    backward.second_share = frame.at(second_share), backward.saved_data = frame.at(saved);
+    backward.corrections = frame.at(corrections), backward.partials = frame.at(partials);
     backward.grad_y = frame.at(grad_y), backward.grad_residual = frame.at(grad_residual);
     backward.grad_bias = grad_bias.at(frame);
     backward.grad_bn_weight = grad_bn_weight.at(frame);

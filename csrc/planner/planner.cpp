@@ -6,6 +6,7 @@
 #include "planner/batching.h"
 #include "planner/draft.h"
 #include "planner/gradients.h"
+#include "planner/pruning.h"
 #include "program/buffers.h"
 
 namespace fcb {
@@ -17,21 +18,25 @@ void append(std::vector<T>& to, std::vector<T>& from) {
   from.clear();
 }
 
+void find_readers(Outline& outline) {
+  const Graph& graph = outline.graph;
+  outline.readers.resize(graph.values.size()), outline.writers.resize(graph.values.size());
+  for (size_t index = 0; index < graph.nodes.size(); ++index) {
+    const Node& node = graph.nodes[index];
+    std::visit([&](const auto& each) { outline.readers[each.input].push_back(index); }, node);
+    const auto* const layer = std::get_if<Layer>(&node);
+    if (layer && layer->residual != kAbsent) outline.readers[layer->residual].push_back(index);
+  }
+}
+
 // Each argument's buffer has the argument's number.
 void add_arguments(Outline& outline) {
   const Graph& graph = outline.graph;
   Program& program = outline.program;
   for (ValueId id = 0; id < graph.arguments; ++id) {
     Buffer& buffer = program.buffers.emplace_back(Buffer{"argument", graph.values[id].layout});
-    buffer.home = Home::kGiven, buffer.is_parameter = true;
+    buffer.home = Home::kGiven, buffer.is_parameter = outline.readers[id].empty();
     program.passes[kForward].given.push_back(outline.buffer_of[id] = id);
-  }
-  const auto mark_image = [&](ValueId id) {
-    if (id != kAbsent && id < graph.arguments) program.buffers[id].is_parameter = false;
-  };
-  for (const Node& node : graph.nodes) {
-    std::visit([&](const auto& each) { mark_image(each.input); }, node);
-    if (const auto* const layer = std::get_if<Layer>(&node)) mark_image(layer->residual);
   }
 }
 
@@ -40,14 +45,14 @@ void accept(Outline& outline, Draft& draft, int32_t node) {
   Program& program = outline.program;
   const Layout& wanted = outline.graph.values[draft.value].layout;
   outline.buffer_of[draft.value] = draft.conform(kForward, draft.output, wanted);
+  outline.writers[draft.value] = &draft;
   outline.copies.insert(draft.copies.begin(), draft.copies.end());
   append(program.buffers, draft.buffers);
   for (const BufferId id : draft.aligned) program.buffers[id].needs_alignment = true;
-  for (std::vector<Step>& steps : draft.steps) {
-    for (Step& step : steps) step.node = node;
-  }
-  for (const PassId pass : {kForward, kUnmask})
+  for (const PassId pass : {kForward, kUnmask}) {
+    for (Step& step : draft.steps[pass]) step.node = node;
     append(program.passes[pass].steps, draft.steps[pass]);
+  }
   if (draft.unmasked != kAbsent) {
     program.masked_nodes.push_back(node);
     program.passes[kUnmask].given.push_back(draft.unmasked);
@@ -91,8 +96,10 @@ std::variant<Program, Obstacle> plan(const Graph& graph, const Target& target) {
   Outline outline{
       graph, target, {target.device, target.has_red_zones}, Buffers(graph.values.size(), kAbsent)};
   Program& program = outline.program;
+  find_readers(outline);
   add_arguments(outline);
   std::vector<Draft> drafts;
+  drafts.reserve(graph.nodes.size());  // The outline points at them.
   for (const Node& node : graph.nodes) {
     const int32_t index = drafts.size();
     Drafted drafted = std::visit([&](const auto& each) { return draft_node(outline, each); }, node);
@@ -105,6 +112,7 @@ std::variant<Program, Obstacle> plan(const Graph& graph, const Target& target) {
   for (const Pass& pass : program.passes) {
     for (const BufferId id : pass.given) program.buffers[id].home = Home::kGiven;
   }
+  drop_unread_steps(program);
   repeat_reorderings(outline);
   batch_parameter_copies(program);
   lay_out_saved(program, graph.arguments);

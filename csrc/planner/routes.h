@@ -34,9 +34,9 @@ void offer_depthwise_routes(const LayerSite& site, Offers& offers);
 void offer_gram_route(const LayerSite& site, Offers& offers);
 void offer_library_route(const LayerSite& site, Offers& offers);
 
-// planner/library.cpp: dgrad and wgrad by cuDNN, where they are wanted, and their cycles.
+// planner/library.cpp: dgrad and wgrad by cuDNN, where they are wanted, or the second alone.
 void add_library_gradients(LayerDraft& draft, BufferId grad_y);
-double library_gradient_cycles(const LayerSite& site);
+void add_library_wgrad(LayerDraft& draft, BufferId grad_y);
 
 // planner/dense.cpp: a step that convolves, with all the rest of the layer in its epilogue.
 void add_dense_eval(LayerDraft& draft, const Choice<DenseConv>& dense, const NormOperands& norm,

@@ -22,18 +22,20 @@ Tiles describe(const ThinTiling& tiling) {
 // Convolves again inside each of backward's two passes.
 void add_fused_backward(LayerDraft& draft, const ThinConv& planned, double fprop_cycles) {
   const ThinOperands conv{planned, draft.input, draft.weight, kAbsent};
-  const BackwardOperands backward = draft.start_backward(kAbsent, planned.tiling.partials());
+  const BackwardOperands backward = draft.start_backward(kAbsent);
   const Buffers reads = backward.reads() + Buffers{conv.input, conv.weight};
   if (draft.needs_sums()) {
-    const BackwardOperands sums = draft.with_vector_gradients(backward);
-    draft.add(kBackward, {"thin_sums", fprop_cycles, reads, sums.writes() + Buffers{sums.workspace},
-                          [=](const Frame& frame) {
-                            launch_thin_sums(frame.stream, conv.at(frame), sums.at(frame));
-                          }});
+    BackwardOperands sums = draft.with_vector_gradients(backward);
+    sums.partials = draft.room_for_sums(planned.shape.out_channels, planned.tiling.partials());
+    draft.add(kBackward,
+              {"thin_sums", fprop_cycles, reads,
+               sums.writes() + Buffers{sums.corrections, sums.partials}, [=](const Frame& frame) {
+                 launch_thin_sums(frame.stream, conv.at(frame), sums.at(frame));
+               }});
     draft.exchange_corrections(backward);
   }
   if (!draft.operands_need_grad()) return;
-  const auto gradients = draft.operand_gradients(thin_backward_workspace_bytes(planned), true);
+  const auto gradients = draft.weight_gradient(thin_backward_workspace_bytes(planned), true);
   draft.add(kBackward,
             {"thin_wgrad", 2 * fprop_cycles, reads, gradients.buffers(), [=](const Frame& frame) {
                launch_thin_wgrad(frame.stream, conv.at(frame), backward.at(frame),
@@ -53,7 +55,7 @@ void add_recomputing_backward(LayerDraft& draft, const ThinChoice& fprop) {
                           launch_thin_centered(frame.stream, conv.at(frame),
                                                frame.at<Statistics>(statistics));
                         }});
-  BackwardOperands backward = draft.start_backward(y, draft.site.sweep.partials());
+  BackwardOperands backward = draft.start_backward(y);
   backward.constants.centered = true;
   draft.gather_sums(backward);
   add_library_gradients(draft, draft.write_gradient(backward, y));

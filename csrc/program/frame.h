@@ -1,4 +1,4 @@
-// What a step is launched with: the stream, its buffers' addresses and its node's scalars.
+// What a step is launched with: the stream, its buffers' addresses and the nodes' scalars.
 #pragma once
 
 #include <algorithm>
@@ -17,10 +17,10 @@ struct Place {
 class Frame {
  public:
   const Stream& stream;
-  const Scalars& scalars;
+  const Scalars* const scalars;  // By node.
 
   // With a `checked` step, touching a buffer that it did not declare throws.
-  Frame(const Stream& stream, const Scalars& scalars, const Place* places, const uint64_t* bases,
+  Frame(const Stream& stream, const Scalars* scalars, const Place* places, const uint64_t* bases,
         const Step* checked)
       : stream(stream), scalars(scalars), places_(places), bases_(bases), checked_(checked) {}
 

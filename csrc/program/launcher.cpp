@@ -123,7 +123,7 @@ bool Launcher::launch(int32_t begin, int32_t end, const Stream& stream, const Ca
                       const Host* host) const {
   for (int32_t index = begin; index < end; ++index) {
     const Step& step = pass_.steps[index];
-    const Frame frame(stream, call.scalars[step.node], placement_.places.data(), call.bases.data(),
+    const Frame frame(stream, call.scalars.data(), placement_.places.data(), call.bases.data(),
                       program_->has_red_zones ? &step : nullptr);
     if (const auto* const kernels = std::get_if<Launch>(&step.action)) {
       (*kernels)(frame);

@@ -65,17 +65,20 @@ struct Backward {
   bool centered;        // `y` holds y - mean.
   const void* y;
   const void* grad_output;
+  const void*
+      second_share;  // With a mask, the first pass adds it to grad_output unless it is null.
   SavedActivation saved;
   const void* saved_data;
-  // [channels] corrections, then [partials][channels] sums; each is a pair of floats.
-  void* workspace;
+  void* corrections;  // [channels] pairs of floats.
+  void* partials;     // [partials][channels] pairs of sums.
   // Each of these is null unless it is wanted.
   void* grad_y;  // May be y.
   void* grad_residual;
   Tensor1d grad_bias, grad_bn_weight, grad_bn_bias;
 };
 
-// bn_backward.cu: gathers the sums, and finishes them as launch_merge_sums does.
+// bn_backward.cu: gathers the sums, and finishes them as launch_merge_sums does. With a mask, it
+// can write grad_residual too.
 void launch_sums(const Stream& stream, const Backward& backward);
 
 // bn_backward.cu: turns the sums into the corrections and the gradients of the small tensors.

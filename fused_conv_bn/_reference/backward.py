@@ -95,10 +95,10 @@ class _Builder:
         history, (rows, columns) = self.histories.get(node.input), node.geometry.extra_padding
         if history is not None and (rows or columns):
             history = F.pad(history, (0, columns, 0, rows))
-        input, weight = (
-            _grafted(kept["input"].squeeze(2), history),
-            self._value(node, "weight", kept),
-        )
+        # An input that stayed pending was never written. Its layer has just computed it again.
+        input = _grafted(kept["input"].squeeze(2), history) if "input" in kept else history
+        assert input is not None
+        weight = self._value(node, "weight", kept)
         return torch.conv2d(aligned(input), aligned(weight), None, *node.geometry[:4])
 
     def _layer(self, node: Layer, scalars: Scalars, kept: Kept) -> Tensor:

@@ -38,6 +38,23 @@ constexpr __device__ int channel_of_value(int index) { return index / 2 % 2; }
 // A value's place in a mask word: a pair's bits are half a word apart, as its elements are.
 constexpr __device__ uint32_t mask_bit(int index) { return 1u << (index / 2 + index % 2 * 16); }
 
+// The first of a box's words in a tensor's mask.
+__device__ __forceinline__ int64_t mask_index(int pixel_box, int channel, int channels) {
+  return (int64_t{pixel_box} * ceil_div(channels, kBoxSize) + channel / kBoxSize) * 128;
+}
+
+// The mask word of a box's first pixels, which are fewer than all.
+__device__ __forceinline__ uint32_t mask_of_pixels(int pixels) {
+  const auto words = [&](int pixel) { return (1u << 2 * ((max(pixels - pixel, 0) + 7) / 8)) - 1; };
+  const int first = 2 * (threadIdx.x % 4);
+  return words(first) | words(first + 1) << 16;
+}
+
+__device__ __forceinline__ void apply_mask(uint32_t bits, BoxWords& words) {
+#pragma unroll
+  for (int i = 0; i < 16; ++i) words[i] &= (bits >> i & 0x10001u) * 0xffffu;
+}
+
 // A place in a ring of barriers, and the phase to wait for there, which flips each time round.
 struct PipelineState {
   int slot = 0;
@@ -99,19 +116,29 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, int pixel, int
 
 __device__ __forceinline__ void wait_for_stores() { cute::tma_store_wait<0>(); }
 
-// The 16 bytes that this lane names to ldmatrix and stmatrix, among a box's first 16 pixels.
-__device__ __forceinline__ cute::uint128_t* own_vector(char* box) {
-  const int lane = threadIdx.x % 32, pixel = lane / 16 * 8 + lane % 8;
-  const int column = threadIdx.x / 32 % 4 * 2 + lane / 8 % 2;
-  return reinterpret_cast<cute::uint128_t*>(box) + pixel * 8 + (column ^ lane % 8);
+// The pixel that this lane names to ldmatrix and stmatrix, among each 16 of a box.
+__device__ __forceinline__ int own_box_pixel() {
+  return threadIdx.x % 32 / 16 * 8 + threadIdx.x % 8;
+}
+
+// The 16 bytes of a pixel that it names. No other warp names them, whatever its pixels are.
+__device__ __forceinline__ cute::uint128_t* own_vector(char* box, uint32_t pixel) {
+  const uint32_t column = threadIdx.x / 32 % 4 * 2 + threadIdx.x / 8 % 2;
+  return reinterpret_cast<cute::uint128_t*>(box) + pixel * 8 + (column ^ pixel % 8);
+}
+
+// `vector_of(n)` is the lane's vector among the nth 16 pixels.
+template <class VectorOf>
+__device__ __forceinline__ void read_vectors(VectorOf vector_of, BoxWords& words) {
+#pragma unroll
+  for (int i = 0; i < 16; i += 4) {
+    cute::SM75_U16x8_LDSM_T::copy(*vector_of(i / 4), words[i], words[i + 1], words[i + 2],
+                                  words[i + 3]);
+  }
 }
 
 __device__ __forceinline__ void read_box(char* box, BoxWords& words) {
-#pragma unroll
-  for (int i = 0; i < 16; i += 4) {
-    cute::SM75_U16x8_LDSM_T::copy(own_vector(box)[i * 32], words[i], words[i + 1], words[i + 2],
-                                  words[i + 3]);
-  }
+  read_vectors([&](int n) { return own_vector(box, own_box_pixel()) + n * 128; }, words);
 }
 
 // TMA may read the words after the next barrier.
@@ -119,9 +146,17 @@ __device__ __forceinline__ void write_box(char* box, const BoxWords& words) {
 #pragma unroll
   for (int i = 0; i < 16; i += 4) {
     cute::SM90_U16x8_STSM_T::copy(words[i], words[i + 1], words[i + 2], words[i + 3],
-                                  own_vector(box)[i * 32]);
+                                  own_vector(box, own_box_pixel())[i * 32]);
   }
   fence_async_proxy();
+}
+
+template <class T>
+using PairOf = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+
+template <class T>
+__device__ __forceinline__ PairOf<T> twice(float value) {
+  return bit_cast<PairOf<T>>(pack_pair<T>(value, value));
 }
 
 template <class T>
@@ -157,12 +192,19 @@ __device__ __forceinline__ void issue_wgmma(std::integer_sequence<int, kIndex...
   Instruction::fma(operands..., sums[kIndex]...);
 }
 
-// Adds [64 rows of `left`] x [2 kSize rows of `right`], over 16 channels.
-template <class T, int kSize>
+// What moves a description on by 16 of a box's columns, and by 16 of its rows.
+constexpr int kSixteenColumns = 2, kSixteenRows = kBoxBytes / 4 / 16;
+
+// Adds [64 rows of `left`, or columns if it is transposed] x [2 kSize rows of `right`], over 16
+// channels.
+template <class T, bool kTransposed, int kSize>
 __device__ __forceinline__ void multiply_over_channels(uint64_t left, uint64_t right,
                                                        float (&sums)[kSize]) {
-  using Instruction = decltype(cute::SM90::GMMA::ss_op_selector<CuteElement<T>, CuteElement<T>,
-                                                                float, ProductShape<2 * kSize>>());
+  using cute::SM90::GMMA::Major;
+  using Instruction =
+      decltype(cute::SM90::GMMA::ss_op_selector<CuteElement<T>, CuteElement<T>, float,
+                                                ProductShape<2 * kSize>,
+                                                (kTransposed ? Major::MN : Major::K), Major::K>());
   issue_wgmma<Instruction>(std::make_integer_sequence<int, kSize>{}, sums, left, right);
 }
 

@@ -19,6 +19,16 @@ class BoxNormalizer {
     }
   }
 
+  // With statistics alone. Without any it changes nothing.
+  __device__ BoxNormalizer(const Statistics* statistics, int channels, int first) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int channel = min(first + own_box_channel() + 8 * r, channels - 1);
+      const auto [mean, rstd] = statistics ? statistics[channel] : Statistics{0, 1};
+      gain_[r] = rstd, shift_[r] = -mean * rstd;
+    }
+  }
+
   __device__ __forceinline__ void apply(BoxValues& y) const {
 #pragma unroll
     for (int i = 0; i < 32; ++i) {

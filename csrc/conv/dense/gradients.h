@@ -1,4 +1,4 @@
-// The dense family's wgrad and dgrad, which serve 1x1 convolutions.
+// The dense family's wgrad, which serves 1x1 convolutions, and its dgrad.
 #pragma once
 
 #include "conv/dense/params.h"
@@ -34,25 +34,29 @@ struct DenseWgrad {
 void launch_dense_wgrad(const Stream& stream, const DenseWgrad& wgrad, const void* left,
                         const void* right, const void* mask, void* masked, float* partials);
 
-// The gradients of a convolution that is a plain matrix product, y = X W^T, from grad_y in memory:
-//
-//   wgrad: dW = grad_y^T X        dgrad: dX = grad_y W
-//
-// They are about as fast as cuDNN's on the GPU, and cost the host a fraction of a call to it.
-struct MatmulGradients {
-  DenseWgrad wgrad;
-  DenseConv dgrad;
+// conv_wgrad.cu: dW = grad_y^T X, for a convolution that is a plain matrix product. It is about as
+// fast as cuDNN's on the GPU, and costs the host a fraction of a call to it. Unless `pending` is
+// null, X is the left operand, and `input` the y that `pending` finishes.
+void launch_matmul_wgrad(const Stream& stream, const DenseWgrad& wgrad, const void* grad_y,
+                         const void* input, const Normalization* pending,
+                         const ConvGradients& gradients);
 
-  // The workspace has wgrad's partials, and then W^T.
-  int64_t transposed_offset() const { return round_up<int64_t>(wgrad.partial_bytes(), 128); }
-  int64_t workspace_bytes() const {
-    return transposed_offset() + int64_t{2} * wgrad.left.channels * wgrad.right.channels;
-  }
+// What a dgrad does to its product, in this order. Each pointer may be null.
+struct DgradEpilogue {
+  const Statistics* correction;  // It takes off the mean and multiplies by rstd.
+  // The gradient that the input's later readers gave it.
+  const void* addend;
+  Subsampling subsampling;
+  // Of the layer that wrote the input: its mask, or else, with no addend, its y. With y the kernel
+  // gathers the sums of bn_backward.cu into [tiling.partials()][channels] pairs.
+  const void* mask;
+  const void* y;
+  Normalization norm;
+  void* partials;
 };
 
-// conv_dgrad.cu: launches whichever of wgrad and dgrad is wanted.
-void launch_matmul_gradients(const Stream& stream, const MatmulGradients& plan, const void* grad_y,
-                             const void* input, const void* weight, const ConvGradients& gradients);
+// conv_dgrad.cu
+void launch_dense_dgrad(const Stream& stream, const DenseConv& conv, const DgradEpilogue& epilogue);
 
 // conv_dgrad.cu: scatters the gradient at each output pixel over a strided convolution's input.
 void launch_scatter_dgrad(const Stream& stream, const Patches& patches, const void* gathered,

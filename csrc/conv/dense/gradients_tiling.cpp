@@ -1,4 +1,4 @@
-// Picks the tiles of the dense wgrad and dgrad. The estimates' constants are fitted to an H100.
+// Picks the tiles of the dense wgrad. The estimates' constants are fitted to an H100.
 #include <algorithm>
 
 #include "conv/dense/tiling.h"
@@ -6,7 +6,9 @@
 namespace fcb {
 
 Choice<DenseWgrad> plan_dense_wgrad(DType dtype, const Patches& left, const Patches& right,
-                                    bool is_covariance, bool stores, const DeviceFacts& device) {
+                                    LeftOperand operand, const DeviceFacts& device) {
+  const bool is_covariance = operand == LeftOperand::kCentered;
+  const bool stores = operand == LeftOperand::kMaskedAndStored;
   DenseWgrad wgrad{dtype, left, right, is_covariance};
   wgrad.tile_m = std::min(left.channel_boxes(), 2);
   wgrad.grid_m = ceil_div(left.channel_boxes(), wgrad.tile_m);
@@ -26,7 +28,8 @@ Choice<DenseWgrad> plan_dense_wgrad(DType dtype, const Patches& left, const Patc
   wgrad.split_k = std::clamp(blocks_per_sm * device.multiprocessors / tiles, 1,
                              ceil_div(left.pixel_boxes(), kLeastSteps));
 
-  const double step = std::max(139.0 * wgrad.tile_m * wgrad.tile_n, 170.0 * boxes);
+  const double prologue = operand == LeftOperand::kPending ? 100.0 * wgrad.tile_m : 0;
+  const double step = std::max(139.0 * wgrad.tile_m * wgrad.tile_n + prologue, 170.0 * boxes);
   const double compute = step * ceil_div(left.pixel_boxes(), wgrad.split_k) *
                          ceil_div(tiles * wgrad.split_k, device.multiprocessors);
   const double channels = right.channels + (is_covariance ? 0 : (1 + stores) * left.channels);
@@ -35,22 +38,21 @@ Choice<DenseWgrad> plan_dense_wgrad(DType dtype, const Patches& left, const Patc
   return {wgrad, soft_maximum(compute, memory) + merge + 2 * kSmallKernelCycles};
 }
 
-std::optional<Choice<MatmulGradients>> plan_matmul_gradients(const LayerFacts& layer,
-                                                             const DeviceFacts& device) {
+std::optional<Choice<DenseWgrad>> plan_matmul_wgrad(const LayerFacts& layer, bool has_pending_input,
+                                                    const DeviceFacts& device) {
   const DenseConv forward = describe_dense(layer);
   const Patches& input = forward.terms[0].patches;
   if (!input.is_matrix || too_wide_for_wgrad(layer.shape)) return std::nullopt;
   const Patches grad_y = Patches::matrix(input.pixels(), forward.out_channels);
-  const auto wgrad = plan_dense_wgrad(layer.dtype, grad_y, input, false, false, device);
-  const auto dgrad =
-      plan_dense({layer.dtype, input.channels, 1, {{grad_y}}}, DenseEpilogue::kStore, device);
-  double cycles = wgrad.cycles;
-  if (layer.input_needs_grad) cycles += kSmallKernelCycles + dgrad.cycles;
-  // Beside cuDNN, these kernels lose where rows straddle cache lines, and where its tiles fit.
+  auto [wgrad, cycles] =
+      has_pending_input
+          ? plan_dense_wgrad(layer.dtype, input, grad_y, LeftOperand::kPending, device)
+          : plan_dense_wgrad(layer.dtype, grad_y, input, LeftOperand::kPlain, device);
+  // Beside cuDNN, our gradients lose where rows straddle cache lines, and where its tiles fit.
   if (straddles(input.channels)) cycles += 0.05 * memory_cycles(layer.input_bytes(), device);
   if (straddles(grad_y.channels)) cycles += 0.1 * memory_cycles(layer.output_bytes(), device);
   if (input.channels % kBoxSize == 0 && grad_y.channels % kBoxSize == 0) cycles += 13000;
-  return {{{wgrad.conv, dgrad.conv}, cycles}};
+  return {{wgrad, cycles}};
 }
 
 }  // namespace fcb

@@ -6,24 +6,38 @@
 // each consumer warpgroup has one box of channels. With 1, the two share out the pixels instead. A
 // step multiplies one tap of 64 input channels.
 //
-//   shared memory:  barriers | stages: weights, then tile_n boxes of input | output buffers
+//   shared memory:  barriers | stages: weights, then tile_n boxes of input | buffers | masks
 //
 //   producer  --full-->  2 consumer warpgroups  --written-->  a store warp for each: stores a box,
 //             <-empty--                         <---ready---  then refills it with the addend
 //
-// The addend is a tensor of the output's size that the epilogue reads, such as the residual.
+// The addend is a tensor of the output's size that the epilogue reads, such as the residual. The
+// words of a mask may come with it.
 #pragma once
 
 #include "conv/dense/boxes.cuh"
+#include "conv/dense/prologue.cuh"
 
 namespace fcb {
 
 constexpr int kDenseThreads = 3 * 128;
 
+struct DenseAddend {
+  const void* data = nullptr;
+  Subsampling subsampling;  // The pixels that it has rows for.
+  const void* mask = nullptr;
+};
+
 struct DenseParams {
-  CUtensorMap inputs[2], weights[2], remainder, output, addend;
+  CUtensorMap inputs[2], weights[2], remainder, output, addend_map;
   DenseConv conv;
-  bool has_addend;
+  DenseAddend addend;
+};
+
+enum class DenseMode {
+  kFprop,
+  kPendingFprop,  // The consumers first apply a Normalization to each box of the input.
+  kDgrad,         // The weights are transposed, and their taps reversed.
 };
 
 // A range of pixel boxes.
@@ -77,12 +91,17 @@ class BoxWalk {
   DenseTile rest_{};
 };
 
-template <class T>
+template <class T, DenseMode kMode = DenseMode::kFprop>
 class DenseLoop {
+  static constexpr bool kIsDgrad = kMode == DenseMode::kDgrad;
+
  public:
   // Run by the whole block.
-  __device__ explicit DenseLoop(const DenseParams& params)
-      : params_(params), tiling_(params.conv.tiling), warpgroup_(uniform(threadIdx.x / 128)) {
+  __device__ explicit DenseLoop(const DenseParams& params, const Normalization* pending = nullptr)
+      : params_(params),
+        tiling_(params.conv.tiling),
+        pending_(pending),
+        warpgroup_(uniform(threadIdx.x / 128)) {
     if (threadIdx.x < DenseTiling::kMaxStages) {
       barriers().full[threadIdx.x].init(1);
       barriers().empty[threadIdx.x].init(8);
@@ -96,20 +115,38 @@ class DenseLoop {
       cute::prefetch_tma_descriptor(&params.inputs[0]);
       cute::prefetch_tma_descriptor(&params.weights[0]);
       cute::prefetch_tma_descriptor(&params.output);
-      if (params.has_addend) cute::prefetch_tma_descriptor(&params.addend);
+      if (params.addend.data) cute::prefetch_tma_descriptor(&params.addend_map);
+      if (kIsDgrad) barriers().zeros = {};
     }
     __syncthreads();
     wait_for_previous_kernel();
     const uint32_t* const is_wanted = params.conv.remainder.is_wanted;
     steps_ = tiling_.steps;
-    if (is_wanted) {
+    if (kIsDgrad && is_wanted) {
       const Patches& last = params.conv.terms[params.conv.term_count - 1].patches;
       steps_ += uniform(*is_wanted) ? last.taps() * last.channel_boxes() : 0;
     }
   }
 
-  __device__ int warpgroup() const { return warpgroup_; }
   __device__ int channel() const { return first_channel(tiling_, warpgroup_); }
+
+  // Its row in a table of tiling.partials() results for each channel.
+  __device__ int partial() const {
+    return tiling_.tile_m == 2 ? blockIdx.y : 2 * blockIdx.y + warpgroup_;
+  }
+
+  // A dgrad's addend and the thread's mask word, from the box that `finish` was given.
+  __device__ __forceinline__ void read_addend(int pixel_box, char* box, BoxWords& words) const {
+    const Subsampling& subsampling = params_.addend.subsampling;
+    if (!subsampling.skips_pixels()) return read_box(box, words);
+    const int first = pixel_box * kBoxSize, first_row = subsampling.place_of(first).row;
+    const auto vector_of = [&](int n) {
+      const auto [row, is_seen] = subsampling.place_of(first + 16 * n + own_box_pixel());
+      return is_seen ? own_vector(box, row - first_row) : &barriers().zeros;
+    };
+    read_vectors(vector_of, words);
+  }
+  __device__ uint32_t read_mask(const char* box) const { return mask_of(box)[threadIdx.x % 128]; }
 
   // The consumer warpgroups call `work()`, which must call `run`.
   template <class Work>
@@ -135,7 +172,7 @@ class DenseLoop {
       const int pixels = (tiling_.tile_m + own.pixel_box - tile.pixel_box) * kBoxSize;
       const auto convolve = [&](auto pixel_boxes) {
         float sums[32 * pixel_boxes] = {};
-        multiply(weights, pixels, stage, sums);
+        multiply(tile, weights, pixels, stage, sums);
 #pragma unroll 1
         for (int pixel_box = 0; pixel_box < pixel_boxes; ++pixel_box) {
           BoxValues y;
@@ -155,7 +192,7 @@ class DenseLoop {
       } else if (own.pixel_boxes == 1) {
         convolve(cute::_1{});
       } else {
-        skip(stage);
+        skip(tile, stage);
       }
     }
   }
@@ -164,6 +201,7 @@ class DenseLoop {
   struct Barriers {
     Barrier full[DenseTiling::kMaxStages], empty[DenseTiling::kMaxStages];
     Barrier ready[2][DenseTiling::kMaxBuffers], written[2][DenseTiling::kMaxBuffers];
+    cute::uint128_t zeros;
   };
   static_assert(sizeof(Barriers) <= kBarrierBytes);
 
@@ -179,6 +217,35 @@ class DenseLoop {
     return stage_at(tiling_.stages) + (2 * slot + warpgroup) * kBoxBytes;
   }
 
+  __device__ uint32_t* mask_of(const char* buffer) const {
+    const uint32_t offset = buffer - buffer_at(0, 0);
+    return reinterpret_cast<uint32_t*>(buffer_at(0, tiling_.buffers) +
+                                       offset / (kBoxBytes / kBoxMaskBytes));
+  }
+
+  // Returns once the step's operands can be multiplied. Warpgroups that read the same pixels share
+  // the work on a pending input.
+  __device__ __forceinline__ void await_step(const DenseTile& tile, int step,
+                                             const PipelineState& stage) const {
+    if constexpr (kMode == DenseMode::kPendingFprop) {
+      const int channels = params_.conv.terms[0].patches.channels;
+      const BoxActivator<T> activator(*pending_, channels, step * kBoxSize);
+      const int half = (tile.pixel_boxes + 1) / 2;
+      barriers().full[stage.slot].wait(stage.phase);
+#pragma unroll 1
+      for (int i = warpgroup_ * half; i < (warpgroup_ ? tile.pixel_boxes : half); ++i) {
+        char* const box = stage_at(stage.slot) + (tiling_.tile_m + i) * kBoxBytes;
+        BoxWords words;
+        read_box(box, words);
+        activator.apply(words);
+        write_box(box, words);
+      }
+      cutlass::arch::NamedBarrier::sync(128 * tiling_.tile_m, tiling_.tile_m == 2 ? 0 : warpgroup_);
+    } else {
+      barriers().full[stage.slot].wait(stage.phase);
+    }
+  }
+
   // Copies a box's sums, so that the epilogue's code need not be repeated for each.
   template <int kLast, int kSize>
   __device__ __forceinline__ static void pick(float (&sums)[kSize], int pixel_box, BoxValues& y) {
@@ -191,20 +258,22 @@ class DenseLoop {
 
   // `weights` and `pixels` are the operands' first rows in a stage.
   template <int kSize>
-  __device__ __forceinline__ void multiply(int weights, int pixels, PipelineState& stage,
-                                           float (&sums)[kSize]) const {
+  __device__ __forceinline__ void multiply(const DenseTile& tile, int weights, int pixels,
+                                           PipelineState& stage, float (&sums)[kSize]) const {
     constexpr int kRowBytes = kBoxBytes / kBoxSize;
+    constexpr int kWeightStep = kIsDgrad ? kSixteenRows : kSixteenColumns;
     int previous = 0;
     pin(sums);
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
       const uint32_t address = shared_address(stage_at(stage.slot));
-      barriers().full[stage.slot].wait(stage.phase);
+      await_step(tile, step, stage);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
-        multiply_over_channels<T>(describe_boxes(address + weights * kRowBytes) + 2 * k,
-                                  describe_boxes(address + pixels * kRowBytes) + 2 * k, sums);
+        multiply_over_channels<T, kIsDgrad>(
+            describe_boxes(address + weights * kRowBytes) + k * kWeightStep,
+            describe_boxes(address + pixels * kRowBytes) + k * kSixteenColumns, sums);
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
@@ -217,9 +286,10 @@ class DenseLoop {
     arrive_as_warp(barriers().empty[previous]);
   }
 
-  __device__ void skip(PipelineState& stage) const {
+  __device__ __forceinline__ void skip(const DenseTile& tile, PipelineState& stage) const {
+#pragma unroll 1
     for (int step = 0; step < steps_; ++step, stage.advance(tiling_.stages)) {
-      barriers().full[stage.slot].wait(stage.phase);
+      await_step(tile, step, stage);
       arrive_as_warp(barriers().empty[stage.slot]);
     }
   }
@@ -265,10 +335,7 @@ class DenseLoop {
           load_box(params_.inputs[term], patches, corners[i], down, right, channel,
                    box + (tiling_.tile_m + i) * kBoxBytes, full);
         }
-        if (needs_weights) {
-          cute::SM90_TMA_LOAD_3D::copy(&weights, word_of(full), kEvictNormal, box, channel, tap,
-                                       first_channel(tiling_));
-        }
+        if (needs_weights) load_weights(weights, patches, tap, channel, box, full);
         stage.advance(tiling_.stages);
       }
       right += patches.width.dilation;
@@ -278,16 +345,47 @@ class DenseLoop {
     }
   }
 
+  __device__ __forceinline__ void load_weights(const CUtensorMap& map, const Patches& patches,
+                                               int tap, int channel, char* box,
+                                               Barrier& full) const {
+    using Load = cute::SM90_TMA_LOAD_3D;
+    const int first = first_channel(tiling_);
+    if constexpr (kIsDgrad) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (i >= tiling_.tile_m) break;
+        Load::copy(&map, word_of(full), kEvictNormal, box + i * kBoxBytes, first + i * kBoxSize,
+                   patches.taps() - 1 - tap, channel);
+      }
+    } else {
+      Load::copy(&map, word_of(full), kEvictNormal, box, channel, tap, first);
+    }
+  }
+
+  // Asks for the addend and the mask of an output box.
+  __device__ __forceinline__ void refill(char* box, int pixel, int channel, Barrier& ready) const {
+    const auto& [data, subsampling, mask] = params_.addend;
+    const int mask_bytes = kIsDgrad && mask ? kBoxMaskBytes : 0;
+    if (!data && !mask_bytes) return ready.arrive();
+    ready.arrive_and_expect_tx((data ? kBoxBytes : 0) + mask_bytes);
+    if (data) {
+      const bool skips = kIsDgrad && subsampling.skips_pixels();
+      load_box(params_.addend_map, skips ? subsampling.place_of(pixel).row : pixel, channel, box,
+               ready);
+    }
+    if (!mask_bytes) return;
+    const int64_t index = mask_index(pixel / kBoxSize, channel, params_.conv.out_channels);
+    cute::SM90_BULK_COPY_G2S::copy(static_cast<const uint32_t*>(mask) + index, word_of(ready),
+                                   mask_of(box), mask_bytes);
+  }
+
   // One thread for each consumer warpgroup.
   __device__ __forceinline__ void store_warp(int warpgroup) const {
     BoxWalk ahead(params_.conv, warpgroup), behind(params_.conv, warpgroup);
     const int channel = first_channel(tiling_, warpgroup);
     const auto offer = [&](int slot) {
-      Barrier& ready = barriers().ready[warpgroup][slot];
       if (!ahead.next()) return;
-      if (!params_.has_addend) return ready.arrive();
-      ready.arrive_and_expect_tx(kBoxBytes);
-      load_box(params_.addend, ahead.pixel(), channel, buffer_at(warpgroup, slot), ready);
+      refill(buffer_at(warpgroup, slot), ahead.pixel(), channel, barriers().ready[warpgroup][slot]);
     };
 #pragma unroll 1
     for (int slot = 0; slot < tiling_.buffers; ++slot) offer(slot);
@@ -301,16 +399,21 @@ class DenseLoop {
 
   const DenseParams& params_;
   const DenseTiling& tiling_;
+  const Normalization* const pending_;
   const int warpgroup_;
   int steps_;  // Of a tile's product, with the remainder's if that is wanted.
 };
 
-template <auto kKernel, class... Args>
-void launch_dense(const Stream& stream, const DenseConv& conv, const void* addend,
+template <auto kKernel, DenseMode kMode = DenseMode::kFprop, class... Args>
+void launch_dense(const Stream& stream, const DenseConv& conv, const DenseAddend& addend,
                   const Args&... args) {
   const DenseTiling& tiling = conv.tiling;
   DenseParams params{};
   const auto weight_map = [&](const void* weight, const Patches& patches) {
+    if (kMode == DenseMode::kDgrad) {
+      return tiled_map(weight, {conv.out_channels, patches.taps(), patches.channels},
+                       {kBoxSize, 1, kBoxSize});
+    }
     return tiled_map(weight, {patches.channels, patches.taps(), conv.out_channels},
                      {kBoxSize, 1, cuuint32_t(tiling.tile_m * kBoxSize)});
   };
@@ -324,9 +427,12 @@ void launch_dense(const Stream& stream, const DenseConv& conv, const void* adden
   }
   const int32_t pixels = conv.terms[0].patches.pixels();
   params.output = matrix_map(conv.output, pixels, conv.out_channels);
-  if (addend) params.addend = matrix_map(addend, pixels, conv.out_channels);
+  if (addend.data) {
+    const int32_t rows = addend.subsampling.place_of(pixels).row;
+    params.addend_map = matrix_map(addend.data, rows, conv.out_channels);
+  }
   params.conv = conv;
-  params.has_addend = addend;
+  params.addend = addend;
   launch<kKernel>(stream, dim3(tiling.grid_m, tiling.grid_n), kDenseThreads, tiling.shared_bytes(),
                   params, args...);
 }

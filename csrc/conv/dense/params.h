@@ -37,6 +37,37 @@ struct Patches {
   static Patches matrix(int32_t pixels, int32_t channels) { return {pixels, channels}; }
 };
 
+// The pixels of an image that a strided 1x1 convolution sees. Its dgrad has a row for each of them.
+struct Subsampling {
+  Divisor pixels, width;  // Of the image.
+  Divisor stride_height, stride_width;
+
+  struct Place {
+    int32_t row;  // The number of seen pixels before this one.
+    bool is_seen;
+  };
+
+  FCB_HOST_DEVICE bool skips_pixels() const { return stride_height.value * stride_width.value > 1; }
+
+  FCB_HOST_DEVICE Place place_of(int32_t pixel) const {
+    const auto seen_before = [](const Divisor& stride, int32_t position) {
+      return stride.divide(position + stride.value - 1);
+    };
+    const int32_t sample = pixels.divide(pixel), rest = pixel - sample * pixels.value;
+    const int32_t row = width.divide(rest), column = rest - row * width.value;
+    const int32_t rows = seen_before(stride_height, row);
+    const int32_t columns = seen_before(stride_width, column);
+    const bool in_seen_row = rows * stride_height.value == row;
+    const int32_t all_rows = sample * seen_before(stride_height, width.divide(pixels.value)) + rows;
+    return {all_rows * seen_before(stride_width, width.value) + (in_seen_row ? columns : 0),
+            in_seen_row && columns * stride_width.value == column};
+  }
+};
+
+// A bit for each element, in the threads' own order: words of
+// [pixel box][channel box][thread of a warpgroup].
+constexpr int kBoxMaskBytes = kBoxSize * kBoxSize / 8;
+
 // M is the output channels and N the pixels. Tiles are measured in boxes.
 struct DenseTiling {
   static constexpr int kMaxTileN = 4;  // So many boxes fill 128 registers of a thread.
@@ -54,14 +85,16 @@ struct DenseTiling {
   int32_t stages, stage_bytes;
   bool keeps_weights;  // Each stage always gets the same weights, so they are loaded once.
   int32_t buffers;     // Of each warpgroup, for its output.
+  int32_t mask_bytes;  // That come with each buffer.
 
   int32_t partials() const { return grid_n * (2 / tile_m); }
   int32_t shared_bytes() const {
-    return kBarrierBytes + stages * stage_bytes + 2 * buffers * kBoxBytes;
+    return kBarrierBytes + stages * stage_bytes + 2 * buffers * (kBoxBytes + mask_bytes);
   }
 };
 
-// The sum of one or two convolutions. Weights are [out_channels][taps][in_channels], and dense.
+// The sum of one or two convolutions. Weights are [out_channels][taps][in_channels], and dense. A
+// dgrad reads its layer's weights as they are, so there the two kinds of channels change places.
 struct DenseConv {
   struct Term {
     Patches patches;
@@ -83,10 +116,6 @@ struct DenseConv {
   } remainder;
 };
 
-// A bit for each element, in the threads' own order: words of
-// [pixel box][channel box][thread of a warpgroup].
-constexpr int kBoxMaskBytes = kBoxSize * kBoxSize / 8;
-
 struct DenseResidual {
   const void* data = nullptr;
   bool after_activation = false;
@@ -99,6 +128,15 @@ void launch_dense_eval(const Stream& stream, const DenseConv& conv, const Normal
 
 // conv_store.cu: writes y, and its moments unless `partials` is null.
 void launch_dense_store(const Stream& stream, const DenseConv& conv, Moments* partials);
+
+// Whether a kernel can take a layer's y for its output, and apply this activation on the way.
+constexpr bool may_stay_pending(Activation activation) {
+  return activation == Activation::kRelu || activation == Activation::kRelu6;
+}
+
+// conv_store.cu: the same for a plain matrix product, whose input is the y that `pending` finishes.
+void launch_dense_store_pending(const Stream& stream, const DenseConv& conv,
+                                const Normalization& pending, Moments* partials);
 
 // conv_recompute.cu: output = grad_output * activation'(scale * batch_norm(y)).
 void launch_dense_derivative(const Stream& stream, const DenseConv& conv, const Normalization& norm,

@@ -22,19 +22,21 @@ void cut_pixels(int pixel_boxes, int multiprocessors, DenseTiling& tiling) {
 // Stages come first: more than two buffers are no faster, with an addend or without.
 void share_memory(const DeviceFacts& device, DenseTiling& tiling) {
   constexpr int kLeastBuffers = 2;
-  const int boxes = (device.shared_bytes - kBarrierBytes) / kBoxBytes;
-  const int stage_boxes = tiling.tile_m + tiling.tile_n + (tiling.longer_tiles > 0);
-  const int stages = std::min((boxes - 2 * kLeastBuffers) / stage_boxes, DenseTiling::kMaxStages);
+  const int room = device.shared_bytes - kBarrierBytes;
+  const int buffer_bytes = 2 * (kBoxBytes + tiling.mask_bytes);  // For both warpgroups.
+  tiling.stage_bytes = (tiling.tile_m + tiling.tile_n + (tiling.longer_tiles > 0)) * kBoxBytes;
+  const int stages =
+      std::min((room - kLeastBuffers * buffer_bytes) / tiling.stage_bytes, DenseTiling::kMaxStages);
   tiling.keeps_weights = tiling.steps <= stages;
   tiling.stages = tiling.keeps_weights ? stages / tiling.steps * tiling.steps : stages;
-  tiling.stage_bytes = stage_boxes * kBoxBytes;
-  tiling.buffers = std::min((boxes - tiling.stages * stage_boxes) / 2, DenseTiling::kMaxBuffers);
+  tiling.buffers = std::min((room - tiling.stages * tiling.stage_bytes) / buffer_bytes,
+                            DenseTiling::kMaxBuffers);
 }
 
 // A soft maximum of the busiest block's time and device memory's. Fitted to an H100.
-double estimate_cycles(const DenseConv& conv, DenseEpilogue epilogue, const DeviceFacts& device) {
+double estimate_cycles(const DenseConv& conv, const DenseWork& work, const DeviceFacts& device) {
   constexpr double kBoxProductCycles = 142, kBoxLoadCycles = 142, kStraddling = 1.5;
-  constexpr double kTileCycles = 320, kStartCycles = 8300;
+  constexpr double kBoxPrologueCycles = 250, kTileCycles = 320, kStartCycles = 8300;
   const DenseTiling& tiling = conv.tiling;
   const double pixels = conv.terms[0].patches.pixels();
   double box_loads = 0, input_bytes = 0;
@@ -45,14 +47,15 @@ double estimate_cycles(const DenseConv& conv, DenseEpilogue epilogue, const Devi
     const double image = 1.0 * patches.batch * patches.height.size * patches.width.size;
     input_bytes += 2 * std::min(image, pixels * patches.taps()) * patches.channels;
   }
-  const bool adds = epilogue == DenseEpilogue::kWithAddend;
-  const double box_epilogue = (adds                                ? 1040
-                               : epilogue == DenseEpilogue::kStore ? 610
-                                                                   : 740) *
+  const bool adds = work.epilogue == DenseWork::kWithAddend;
+  const double box_epilogue = (adds                                 ? 1040
+                               : work.epilogue == DenseWork::kStore ? 610
+                                                                    : 740) *
                               (straddles(conv.out_channels) ? kStraddling : 1);
   const auto tile_cycles = [&](int pixel_boxes) {
     const int own_boxes = ceil_div(pixel_boxes * tiling.tile_m, 2);
-    const double tensor = tiling.steps * 2 * own_boxes * kBoxProductCycles;
+    const double prologue = work.has_pending_input * ceil_div(pixel_boxes, 2) * kBoxPrologueCycles;
+    const double tensor = tiling.steps * (2 * own_boxes * kBoxProductCycles + prologue);
     const int boxes = pixel_boxes + (tiling.keeps_weights ? 0 : tiling.tile_m);
     return std::max(tensor, boxes * box_loads * kBoxLoadCycles) + kTileCycles +
            own_boxes * box_epilogue;
@@ -108,8 +111,30 @@ DenseConv describe_dense(const LayerFacts& layer) {
   return conv;
 }
 
-Choice<DenseConv> plan_dense(DenseConv conv, DenseEpilogue epilogue, const DeviceFacts& device) {
+std::optional<DenseConv> describe_dense_dgrad(const LayerFacts& layer) {
+  LayerFacts reverse = layer;
+  const ConvShape& shape = layer.shape;
+  ConvShape& turned = reverse.shape;
+  std::swap(turned.in_channels, turned.out_channels);
+  turned.in_height = shape.out_height, turned.in_width = shape.out_width;
+  turned.stride_height = turned.stride_width = 1;
+  turned.padding_height = (shape.kernel_height - 1) * layer.dilation_height - shape.padding_height;
+  turned.padding_width = (shape.kernel_width - 1) * layer.dilation_width - shape.padding_width;
+  if (shape.stride_height * shape.stride_width == 1) {
+    turned.out_height = shape.in_height, turned.out_width = shape.in_width;
+  } else if (shape.kernel_height * shape.kernel_width > 1) {
+    return std::nullopt;
+  }
+  const int64_t depth = turned.in_channels * shape.kernel_height * shape.kernel_width;
+  if (std::min(turned.padding_height, turned.padding_width) < 0 || depth >= kIndexLimit) {
+    return std::nullopt;
+  }
+  return describe_dense(reverse);
+}
+
+Choice<DenseConv> plan_dense(DenseConv conv, const DenseWork& work, const DeviceFacts& device) {
   DenseTiling& tiling = conv.tiling = {};
+  tiling.mask_bytes = work.reads_mask ? kBoxMaskBytes : 0;
   for (int i = 0; i < conv.term_count; ++i) {
     tiling.steps += conv.terms[i].patches.taps() * conv.terms[i].patches.channel_boxes();
   }
@@ -117,7 +142,7 @@ Choice<DenseConv> plan_dense(DenseConv conv, DenseEpilogue epilogue, const Devic
   tiling.grid_m = ceil_div(conv.out_channels, tiling.tile_m * kBoxSize);
   cut_pixels(conv.terms[0].patches.pixel_boxes(), device.multiprocessors, tiling);
   share_memory(device, tiling);
-  return {conv, estimate_cycles(conv, epilogue, device)};
+  return {conv, estimate_cycles(conv, work, device)};
 }
 
 }  // namespace fcb

@@ -15,13 +15,23 @@ const char* dense_obstacle(const LayerFacts& layer, const DeviceFacts& device);
 // The layer's convolution, with no tiling yet.
 DenseConv describe_dense(const LayerFacts& layer);
 
-enum class DenseEpilogue { kPlain, kWithAddend, kStore };
+// The same for its dgrad, unless that is no convolution. For a strided 1x1 layer, it gives only the
+// gradients of the pixels that the layer sees.
+std::optional<DenseConv> describe_dense_dgrad(const LayerFacts& layer);
 
-Choice<DenseConv> plan_dense(DenseConv conv, DenseEpilogue epilogue, const DeviceFacts& device);
+// What a kernel does besides convolving.
+struct DenseWork {
+  enum Epilogue { kPlain, kWithAddend, kStore } epilogue = kPlain;
+  bool reads_mask = false, has_pending_input = false;
+};
 
-// `stores` says that the kernel writes its masked left operand too.
+Choice<DenseConv> plan_dense(DenseConv conv, const DenseWork& work, const DeviceFacts& device);
+
+// What a wgrad does to its left operand.
+enum class LeftOperand { kPlain, kMaskedAndStored, kCentered, kPending };
+
 Choice<DenseWgrad> plan_dense_wgrad(DType dtype, const Patches& left, const Patches& right,
-                                    bool is_covariance, bool stores, const DeviceFacts& device);
+                                    LeftOperand operand, const DeviceFacts& device);
 
 // Whether a 1x1 layer has too many channels for the kernels that add up a wgrad's partials.
 inline bool too_wide_for_wgrad(const ConvShape& shape) {
@@ -29,7 +39,7 @@ inline bool too_wide_for_wgrad(const ConvShape& shape) {
 }
 
 // For a convolution that the dense kernels serve. Empty unless it is a plain matrix product.
-std::optional<Choice<MatmulGradients>> plan_matmul_gradients(const LayerFacts& layer,
-                                                             const DeviceFacts& device);
+std::optional<Choice<DenseWgrad>> plan_matmul_wgrad(const LayerFacts& layer, bool has_pending_input,
+                                                    const DeviceFacts& device);
 
 }  // namespace fcb

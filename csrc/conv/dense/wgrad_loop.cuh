@@ -1,15 +1,16 @@
 // The main loop of the dense wgrad on Hopper: left^T right, summed over the pixels. That is
 // grad_y^T X for a 1x1 convolution, and X^T X and g^T X on the Gram route.
 //
-// A step is 64 pixels. A consumer warpgroup takes its left box into registers, where it masks it
-// or takes a pivot off, and multiplies it by the right boxes and by a column of ones. The producer
-// stores a masked box before it uses the stage again.
+// A step is 64 pixels. A consumer warpgroup takes its left box into registers, where it masks it,
+// activates it or takes a pivot off, and multiplies it by the right boxes and by a column of ones.
+// The producer stores a masked box before it uses the stage again.
 //
 //   shared memory:  barriers | ones | stages: right boxes, left boxes, mask words
 #pragma once
 
 #include "conv/dense/boxes.cuh"
 #include "conv/dense/gradients.h"
+#include "conv/dense/prologue.cuh"
 #include "conv/dense/sampling.cuh"
 
 namespace fcb::dense_wgrad {
@@ -24,6 +25,7 @@ struct Params {
   int32_t out_channels;
   const char* mask;
   bool stores_masked;
+  Normalization pending;  // Of the left operand.
   float* partials;
 };
 
@@ -110,7 +112,6 @@ __device__ __forceinline__ void producer(const Params& params, const Tile& tile)
 // Turns a thread's two channels into (value - pivot) * factor, exactly. Every block chooses alike.
 template <class T>
 struct Centering {
-  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
   float pivots[2] = {}, factors[2] = {1, 1};
 
   // A channel whose mean is many deviations would lose its variance among the squares. If its
@@ -150,37 +151,43 @@ struct Centering {
   }
 
   __device__ __forceinline__ void apply(BoxWords& words) const {
-    const auto both = [](float value) { return bit_cast<Pair>(pack_pair<T>(value, value)); };
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int r = i % 2;
-      words[i] = bit_cast<uint32_t>(
-          __hfma2(bit_cast<Pair>(words[i]), both(factors[r]), both(-factors[r] * pivots[r])));
+      words[i] = bit_cast<uint32_t>(__hfma2(bit_cast<PairOf<T>>(words[i]), twice<T>(factors[r]),
+                                            twice<T>(-factors[r] * pivots[r])));
     }
   }
 };
 
-__device__ __forceinline__ void apply_mask(uint32_t bits, BoxWords& words) {
-#pragma unroll
-  for (int i = 0; i < 16; ++i) words[i] &= (bits >> i & 0x10001u) * 0xffffu;
-}
-
-template <class T, int kTileN>
+template <class T, int kTileN, bool kPending>
 __device__ __forceinline__ void consumer(const Params& params, const Tile& tile, int warpgroup) {
   const DenseWgrad& wgrad = params.wgrad;
-  const int channel = (tile.first_box_m + warpgroup) * kBoxSize + own_box_channel();
+  const int first_channel = (tile.first_box_m + warpgroup) * kBoxSize;
+  const int channel = first_channel + own_box_channel();
   Centering<T> centering;
-  if (wgrad.is_covariance) centering.choose(params, channel);
+  if (!kPending && wgrad.is_covariance) centering.choose(params, channel);
+  const auto activator = [&] {
+    if constexpr (kPending)
+      return BoxActivator<T>(params.pending, wgrad.left.channels, first_channel);
+    else
+      return nullptr;
+  }();
 
   float sums[32 * kTileN] = {}, totals[4] = {};
+  const int steps = tile.steps();
   PipelineState stage;
 #pragma unroll 1
-  for (int step = tile.steps(); step > 0; --step, stage.advance(wgrad.stages)) {
+  for (int step = 0; step < steps; ++step, stage.advance(wgrad.stages)) {
     char* const box = tile.left(stage.slot, warpgroup);
     BoxWords words;
     tile.barriers().full[stage.slot].wait(stage.phase);
     read_box(box, words);
-    if (wgrad.is_covariance) {
+    if constexpr (kPending) {
+      activator.apply(words);
+      const int pixels = wgrad.left.pixels() - tile.pixel_box(step) * kBoxSize;
+      if (pixels < kBoxSize) apply_mask(mask_of_pixels(pixels), words);
+    } else if (wgrad.is_covariance) {
       centering.apply(words);
     } else if (params.mask) {
       apply_mask(reinterpret_cast<const uint32_t*>(tile.mask(stage.slot))[threadIdx.x], words);
@@ -191,11 +198,10 @@ __device__ __forceinline__ void consumer(const Params& params, const Tile& tile,
     cute::warpgroup_arrive();
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      constexpr int kSixteenPixels = kBoxBytes / 4 / 16;
-      multiply_over_pixels<T>(words + 4 * k, right + k * kSixteenPixels, sums);
+      multiply_over_pixels<T>(words + 4 * k, right + k * kSixteenRows, sums);
     }
 #pragma unroll
-    for (int k = 0; k < 4; ++k) add_up_pixels<T>(words + 4 * k, tile.ones(), totals);
+    for (int k = 0; k < 4 && !kPending; ++k) add_up_pixels<T>(words + 4 * k, tile.ones(), totals);
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<0>();
     pin(words), pin(sums), pin(totals);

@@ -24,7 +24,7 @@ constexpr int kFloatSectorBytes = Tiling::kFloatSectorBytes;
 class GradientFormer {
  public:
   __device__ GradientFormer(const Backward& backward, int channel) : backward_(backward) {
-    const auto* corrections = static_cast<const float2*>(backward.workspace);
+    const auto* corrections = static_cast<const float2*>(backward.corrections);
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
       affine_[c] = channel_affine(backward.norm, channel + c);
@@ -105,6 +105,18 @@ __device__ __forceinline__ void add_filter_row(uint32_t window, uint32_t mask,
       add_product_if(mask, column, weights[tap].y, grad_y.y, grad_x[i].y);
       add_product_if(mask, column, x[i].y, grad_y.y, grad_weights[tap].y);
     }
+  }
+}
+
+// Takes a gradient behind a ReLU or ReLU6, whose output `x` shows where it passes.
+template <int kCount>
+__device__ __forceinline__ void mask_by_output(Activation activation, const float2 (&x)[kCount],
+                                               float2 (&grad_x)[kCount]) {
+  const float ceiling = activation == Activation::kRelu6 ? 6 : NAN;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (x[i].x <= 0 || x[i].x >= ceiling) grad_x[i].x = 0;
+    if (x[i].y <= 0 || x[i].y >= ceiling) grad_x[i].y = 0;
   }
 }
 

@@ -95,8 +95,10 @@ void launch_depthwise_eval(const Stream& stream, const DepthwiseConv& conv,
 void launch_depthwise_store(const Stream& stream, const DepthwiseConv& conv, Moments* partials);
 
 // conv_dgrad.cu: with batch statistics, it needs the corrections that launch_sums leaves.
+// `of_input` is none, or the ReLU or ReLU6 that made the input, whose mask the gradient then gets.
 void launch_depthwise_dgrad_wgrad(const Stream& stream, const DepthwiseConv& conv,
-                                  const Backward& backward, const ConvGradients& gradients);
+                                  const Backward& backward, const ConvGradients& gradients,
+                                  Activation of_input);
 
 // conv_wgrad.cu: adds up the partials that the kernel above leaves in gradients.workspace.
 void launch_reduce_depthwise_wgrad(const Stream& stream, const DepthwiseConv& conv,

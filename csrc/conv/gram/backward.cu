@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(kAlgebraThreads)
   const int first = 8 * blockIdx.x, size = algebra.in_channels;
   wait_for_previous_kernel();
   const Octet units = Octet::at(algebra.input_unit + first);
-  // These call `use(a column's 8 entries, the column, its operand's mean)`. The first returns
+  // These call `use(a row's 8 entries, the row, its operand's mean)`. The first returns
   // whether one of the thread's filters cancels.
   const auto for_each_of_gradient = [&](auto use) {
     uint32_t cancels = 0;
@@ -243,21 +243,25 @@ __global__ void __launch_bounds__(kAlgebraThreads)
     }
   }
   // Returns what the rounding took.
-  const auto write = [&](void* matrix, int width, Octet entries, int column, float mean) {
+  const auto write = [&](void* matrix, Octet entries, int row, float mean) {
+    Octet scaled;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) scaled.values[i] = entries.values[i] * scales.values[i];
+    const uint4 vector = pack<T>(scaled.values);
+    static_cast<uint4*>(matrix)[(row * size + first) / 8] = vector;
+    const Octet rounded = Octet::of<T>(vector);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const T rounded = entries.values[i] * scales.values[i];
-      static_cast<T*>(matrix)[(first + i) * width + column] = rounded;
-      constants.values[i] = fmaf(rounded, mean, constants.values[i]);
-      entries.values[i] -= float{rounded} * quick_reciprocal(scales.values[i]);
+      constants.values[i] = fmaf(rounded.values[i], mean, constants.values[i]);
+      entries.values[i] -= rounded.values[i] * quick_reciprocal(scales.values[i]);
     }
     return entries;
   };
-  const bool has_remainder = __syncthreads_or(for_each_of_gradient(
-      [&](auto... column) { write(weights.of_gradient, algebra.out_channels, column...); }));
-  for_each_of_input([&](const Octet& entries, int column, float mean) {
-    const Octet remainder = write(weights.of_input, size, entries, column, mean);
-    if (has_remainder) write(weights.remainder, size, remainder, column, mean);
+  const bool has_remainder = __syncthreads_or(
+      for_each_of_gradient([&](auto... row) { write(weights.of_gradient, row...); }));
+  for_each_of_input([&](const Octet& entries, int row, float mean) {
+    const Octet remainder = write(weights.of_input, entries, row, mean);
+    if (has_remainder) write(weights.remainder, remainder, row, mean);
   });
   constants = reduce_block(constants, EachOfOctet<Add>{});
   if (threadIdx.x != 0) return;

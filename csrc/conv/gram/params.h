@@ -12,7 +12,7 @@
 //
 // S grows as X squared and V shrinks as that, so bfloat16 inputs could take both out of float32's
 // range. Each input channel therefore has a unit, a power of two that is usually near its size. The
-// rows of S and the columns of W S are kept divided by it, and the rows of U^T and V times it.
+// rows of S and the columns of W S are kept divided by it, and the columns of U and V times it.
 //
 // Where a filter cancels a signal that its inputs share, X V cancels it too, but not in V's
 // rounding error. If that would show in dX, V is taken in two 16-bit parts. The device decides on
@@ -63,10 +63,10 @@ void launch_gram_wgrad(const Stream& stream, const GramAlgebra& algebra, const D
                        const float* partials, const void* g, const Backward& backward,
                        const Tensor1d& grad_weight, GramCoefficients* coefficients);
 
-// What turns the dense convolution of g and X into dX.
+// What turns the dense dgrad of g and X into dX.
 struct GramDgradWeights {
-  void* of_gradient;       // U^T, and
-  void* of_input;          // V, each row scaled by a power of two.
+  void* of_gradient;       // U, and
+  void* of_input;          // V, each column scaled by a power of two.
   Statistics* statistics;  // They subtract the constant rows and undo that scale.
   void* remainder;         // What rounding took from V. It is written only if a filter cancels.
   uint32_t* has_remainder;

@@ -38,19 +38,15 @@ Gram plan_gram(const LayerFacts& layer, const DeviceFacts& device) {
   algebra.v_split_k =
       std::clamp(3 * device.multiprocessors / tiles, 1,
                  std::min(ceil_div(algebra.out_channels, 128), GramAlgebra::kMaxVSplitK));
-  auto covariance = plan_dense_wgrad(layer.dtype, input, input, true, false, device);
-  const auto wgrad =
-      plan_dense_wgrad(layer.dtype, gradient, input, false, gram_masks(layer.activation), device);
-  auto dgrad = plan_dense({layer.dtype, input.channels, 2, {{gradient}, {input}}},
-                          DenseEpilogue::kPlain, device);
-
+  auto covariance = plan_dense_wgrad(layer.dtype, input, input, LeftOperand::kCentered, device);
   covariance.cycles += small_product_cycles(algebra, device);
-  dgrad.cycles += small_product_cycles(algebra, device) + kSmallKernelCycles;
-  if (!input.is_matrix) {
-    dgrad.cycles +=
-        memory_cycles(layer.input_bytes() + 2.0 * input.pixels() * input.channels, device);
-  }
-  return {algebra, covariance, wgrad, dgrad};
+  const auto left =
+      gram_masks(layer.activation) ? LeftOperand::kMaskedAndStored : LeftOperand::kPlain;
+  return {algebra,
+          covariance,
+          plan_dense_wgrad(layer.dtype, gradient, input, left, device),
+          {layer.dtype, input.channels, 2, {{gradient}, {input}}},
+          small_product_cycles(algebra, device) + kSmallKernelCycles};
 }
 
 }  // namespace fcb

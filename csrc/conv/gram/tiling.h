@@ -10,11 +10,12 @@ namespace fcb {
 // Why the route cannot serve a convolution that the dense kernels can, or null if it may.
 const char* gram_obstacle(const LayerFacts& layer);
 
-// The cycles of each product include those of the small kernels around it.
+// The cycles of the two products include those of the small kernels around it.
 struct Gram {
   GramAlgebra algebra;
   Choice<DenseWgrad> covariance, wgrad;  // X^T X and g^T X.
-  Choice<DenseConv> dgrad;
+  DenseConv dgrad;                       // With no tiling yet.
+  double dgrad_weights_cycles;
 };
 
 Gram plan_gram(const LayerFacts& layer, const DeviceFacts& device);

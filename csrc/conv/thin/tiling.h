@@ -20,7 +20,7 @@ std::optional<ThinChoice> plan_thin(const LayerFacts& layer, const DeviceFacts& 
 
 // Empty unless the layer is 16 bits wide and channels_last, has a multiple of 8 output channels and
 // no residual, and its filter fits the registers: every one does with up to 4 input channels.
-// Backward::workspace must hold tiling.partials() sums a channel.
+// Backward::partials must hold tiling.partials() sums a channel.
 std::optional<ThinConv> plan_thin_backward(const LayerFacts& layer, const DeviceFacts& device);
 
 // Wgrad's tiling, for the fewer warpgroups that it has registers for.

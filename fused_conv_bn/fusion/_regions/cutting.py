@@ -11,7 +11,8 @@ from fused_conv_bn.fusion._regions.region import Region
 _INFERENCE_BYTES = 64 << 20
 # In training, a segment's memory stays whole until its backward has run, and none of its gradients
 # is ready before all are. Several segments let DistributedDataParallel send some while backward
-# goes on, but each costs the host a call.
+# goes on, but each costs the host a call, and nothing is fused across a cut. So these bound the last
+# segment, and an earlier one may be as large as all that follow it, whose memory is free by then.
 _SHARES_OF_BYTES, _LEAST_BYTES, _MOST_BYTES = 8, 32 << 20, 256 << 20
 _SHARES_OF_MEMBERS, _LEAST_MEMBERS = 4, 8
 
@@ -29,19 +30,30 @@ def segments(region: Region, members: range, sizes: Sequence[int], trains: bool)
     most_bytes = min(max(sum(sizes) // _SHARES_OF_BYTES, _LEAST_BYTES), _MOST_BYTES)
     most_members = max(len(members) // _SHARES_OF_MEMBERS, _LEAST_MEMBERS)
 
-    def fullness(start: int, stop: int) -> float:
-        return max(size(start, stop) / most_bytes, (stop - start) / most_members)
+    def fullness(start: int, stop: int, later: int) -> float:
+        """Of a segment that the members from ``later`` on follow."""
+        return max(
+            size(start, stop) / max(most_bytes, size(later, members.stop)),
+            (stop - start) / max(most_members, members.stop - later),
+        )
 
     for whole in _with_one_exit(region, members, size, math.inf):
-        start, reach = whole.start, 0
-        for index in whole[:-1]:
-            is_due = fullness(start, index + 1) >= 1 and fullness(index + 1, whole.stop) >= 0.5
-            # Where a second output crossed the cut, autograd would have to add up its gradients.
-            if is_due and reach <= index:
-                yield range(start, index + 1)
-                start = index + 1
-            reach = max(reach, region.last_use[region.output_of(index)])
-        yield range(start, whole.stop)
+        found, stop = [], whole.stop
+        for start in reversed(_crossed_by_one(region, whole)):
+            if fullness(start, stop, stop) >= 1 and fullness(whole.start, start, start) >= 0.5:
+                found.append(range(start, stop))
+                stop = start
+        yield from (range(whole.start, stop), *reversed(found))
+
+
+def _crossed_by_one(region: Region, members: range) -> list[int]:
+    """Where a second output crossed a cut, autograd would have to add up its gradients."""
+    starts, reach = [], 0
+    for index in members[:-1]:
+        if reach <= index:
+            starts.append(index + 1)
+        reach = max(reach, region.last_use[region.output_of(index)])
+    return starts
 
 
 def _with_one_exit(

@@ -1,0 +1,46 @@
+// Fusion across an edge of the graph. A value's writer offers to leave work to its readers, and a
+// reader's route may take the offer. The cycles that this saves count in the reader's favour.
+#pragma once
+
+#include "planner/operands.h"
+
+namespace fcb {
+
+// Forward: the value need not be written. Its only reader takes y, and applies the rest itself.
+struct Pending {
+  BufferId y;
+  NormOperands norm;
+  double saved_cycles;
+};
+
+// Backward: the kernel that completes the value's gradient begins the writer's backward. It applies
+// the mask, or else gathers and finishes the sums.
+struct Reduction {
+  double saved_cycles;
+  BufferId mask = kAbsent;                  // In the order of the dense family.
+  Activation of_value = Activation::kNone;  // With a mask: the value shows it too.
+  std::optional<BackwardOperands> sums;     // They lack the partials.
+  std::vector<Step> instead;                // Of the first step of the writer's backward.
+  BufferId masked = kAbsent;                // That step's result, which the gradient then is.
+};
+
+// What some of a value's readers add to its gradient.
+struct Share {
+  BufferId buffer = kAbsent;
+  Subsampling subsampling;
+};
+
+// A step of backward that can add a share on its way. `with` makes it again, to do so.
+struct Join {
+  size_t step;
+  std::function<Step(const Share&)> with;
+};
+
+// What a node's dgrad can do besides, for the gradient of its input.
+struct InputEdge {
+  bool is_followed = false;  // By another node's share.
+  double join_cycles = 0;    // That adding the earlier shares saves. Zero if it cannot.
+  const Reduction* reduction = nullptr;
+};
+
+}  // namespace fcb

@@ -1,0 +1,184 @@
+"""Small networks that each have a kind of fusion across layers, and how to see that they do."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from unittest import mock
+
+from torch import nn
+
+import fused_conv_bn
+from fused_conv_bn import _C
+from fused_conv_bn._runtime import gate
+from fused_conv_bn._runtime.program import BACKWARD, FORWARD
+from fused_conv_bn.fusion._regions import cutting
+from tests.regions import Sum, unit
+
+
+@dataclass(frozen=True)
+class Case:
+    build: Callable
+    channels: int
+    has: str  # Features that its programs must have,
+    lacks: str = ""  # and must not.
+    route: str | None = None
+
+    @property
+    def size(self):
+        """Its last box of pixels is ragged."""
+        return 7, self.channels, 27, 29
+
+    @contextlib.contextmanager
+    def planned(self, in_segments_of_one=False):
+        """To a GPU of three multiprocessors small tensors are large: each block has many tiles."""
+        facts = _C.DeviceFacts(0, 3, 227 << 10, True, True)
+
+        def segments(region, members, *_):
+            return [range(i, i + 1) for i in members] if in_segments_of_one else [members]
+
+        with (
+            mock.patch.object(gate, "device_facts", lambda *_: facts),
+            mock.patch.object(cutting, "segments", segments),
+            fused_conv_bn.use_route(self.route) if self.route else contextlib.nullcontext(),
+        ):
+            yield
+
+    def assert_features(self, programs):
+        found = features(programs)
+        assert found >= set(self.has.split()) and found.isdisjoint(self.lacks.split()), found
+
+
+def features(programs):
+    """The steps' names, and what the steps that fuse say of themselves."""
+    found = set()
+    for program in programs:
+        for step in (*program.binary.steps(FORWARD), *program.binary.steps(BACKWARD)):
+            found |= {step.name, *(f"{step.name}.{name}" for name, value in step.tiles if value)}
+    return found
+
+
+def pair(first, second):
+    """Of layers, each as the arguments of `unit`."""
+    return lambda: nn.Sequential(*(unit(*each[:4], **dict(*each[4:])) for each in (first, second)))
+
+
+def bottleneck(channels, width, out_channels=None, act=nn.ReLU, stride=1, kernel=1):
+    branch = unit(channels, width, 1, act), unit(width, width, kernel, act, stride=stride)
+    last = unit(width, out_channels or channels, 1, nn.Identity)
+
+    class Block(Sum):
+        def forward(self, x):
+            y = self.branch(x)
+            return self.act(y + self.shortcut(x))
+
+    shortcut = out_channels and unit(channels, out_channels, 1, nn.Identity, stride=stride)
+    return Block(nn.Sequential(*branch, last), shortcut, act)
+
+
+def basic(channels, act):
+    branch = unit(channels, channels, 3, act), unit(channels, channels, 3, nn.Identity)
+    return Sum(nn.Sequential(*branch), None, act)
+
+
+def inverted(channels, width, act, **options):
+    depthwise = unit(width, width, act=act, groups=width, **options)
+    return nn.Sequential(unit(channels, width, 1, act), depthwise, unit(width, 32, 1, nn.Identity))
+
+
+def stages(stride, act=nn.ReLU):
+    blocks = bottleneck(136, 24, act=act), bottleneck(136, 40, 200, act, stride)
+    return nn.Sequential(*blocks, bottleneck(200, 24, act=act))
+
+
+ACTIVATIONS = [nn.Identity, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.Hardswish, nn.GELU]
+JOINS, MASKS, SUBSAMPLED = (f"dense_dgrad.{name}" for name in ("joins", "masks", "subsampled"))
+SUMS = "dense_dgrad.sums merge_sums"
+FILTERS = {
+    "wide": (136, 264, 3, {}),
+    "narrow": (24, 40, 3, {}),
+    "unpadded": (72, 40, 3, dict(padding=0)),
+    "dilated": (72, 72, 3, dict(dilation=(3, 2), padding=(1, 4))),
+    "five": (40, 24, 5, dict(padding=(4, 1))),
+}
+PENDING = {"narrow": (24, 8), "one_box": (200, 56), "half_empty": (72, 136), "deep": (712, 264)}
+
+HOPPER_CASES = {
+    **{
+        f"sums-{act.__name__}": Case(
+            pair((24, 72, 3, act), (72, 40, 3, act)), 24, SUMS, route="stored"
+        )
+        for act in ACTIVATIONS
+    },
+    **{
+        f"sums-{name}": Case(
+            pair((24, channels, 3, nn.ReLU), (channels, out, kernel, nn.SiLU, options)),
+            24,
+            SUMS,
+            route="stored",
+        )
+        for name, (channels, out, kernel, options) in FILTERS.items()
+    },
+    "sums-gram": Case(
+        pair((24, 40, 3, nn.SiLU), (40, 200, 1, nn.ReLU)), 24, f"{SUMS} gram_product", "sums"
+    ),
+    **{
+        f"pending-{name}-{act.__name__}": Case(
+            pair((24, channels, 1, act), (channels, out, 1, nn.SiLU)),
+            24,
+            f"store_pending {SUMS}",
+            route="stored",
+        )
+        for name, (channels, out) in PENDING.items()
+        for act in (nn.ReLU, nn.ReLU6)
+    },
+    **{
+        f"mask-{act.__name__}": Case(
+            pair((24, 200, 1, act), (200, 40, 1, act)), 24, MASKS, route="gram"
+        )
+        for act in (nn.ReLU, nn.ReLU6)
+    },
+    "join": Case(lambda: bottleneck(136, 24, act=nn.SiLU), 136, JOINS, "add", route="gram"),
+    "join-3x3": Case(lambda: basic(72, nn.SiLU), 72, JOINS, "add", route="stored"),
+    "join-mask": Case(lambda: stages(1), 136, f"{JOINS} {MASKS}", "add", route="gram"),
+    **{
+        f"subsampled-{stride}": Case(
+            lambda stride=stride: stages(stride), 136, f"{SUBSAMPLED} {MASKS}", "add", route="gram"
+        )
+        for stride in (2, (1, 2), (3, 1), 8)
+    },
+    "subsampled-stored": Case(
+        lambda: stages(2, nn.LeakyReLU), 136, SUBSAMPLED, "add", route="stored"
+    ),
+    "by_cost": Case(
+        lambda: nn.Sequential(
+            bottleneck(256, 64, kernel=3), bottleneck(256, 128, 512, stride=2, kernel=3)
+        ),
+        256,
+        f"{SUMS} {SUBSAMPLED} {MASKS}",
+        "add scatter",
+    ),
+    **{
+        f"depthwise-{act.__name__}-{kernel}-{stride}": Case(
+            functools.partial(inverted, 32, 192, act, kernel=kernel, stride=stride),
+            32,
+            f"depthwise_gradients.masks store_pending {SUMS}",
+        )
+        for act, kernel, stride in (
+            (nn.ReLU6, 3, 1),
+            (nn.ReLU6, 3, 2),
+            (nn.ReLU, 5, 1),
+            (nn.ReLU, 5, 2),
+        )
+    },
+}
+PORTABLE_CASES = {
+    f"two_shares-{act.__name__}": Case(
+        lambda act=act: nn.Sequential(unit(20, 20), basic(20, act), basic(20, act)),
+        20,
+        "sums.joins",
+        route="library",
+    )
+    for act in (nn.ReLU, nn.ReLU6, nn.LeakyReLU)
+}
+CASES = HOPPER_CASES | PORTABLE_CASES

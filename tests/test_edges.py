@@ -1,0 +1,159 @@
+"""Fusion across layers changes no result by more than a rounding."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tests.edges import CASES, HOPPER_CASES, PORTABLE_CASES
+from tests.models import programs_run
+from tests.regions import (
+    FLOORS,
+    Autocast,
+    Setting,
+    Twins,
+    cudnn_set,
+    fused_anew,
+    sizes_of,
+    step,
+)
+from tests.test_random_graphs import second_order, twins_of
+from tests.test_region_planning import described_gpu as described_gpu
+
+HALF = Setting(torch.float16, channels_last=True, kinks=True)
+BFLOAT = Setting(torch.bfloat16, channels_last=True, kinks=True)
+OTHERS = [Setting(kinks=True), Setting(channels_last=True, kinks=True)]
+ONE_OF_EACH = [
+    "sums-SiLU",
+    "sums-gram",
+    "pending-half_empty-ReLU6",
+    "subsampled-2",
+    "depthwise-ReLU6-3-2",
+]
+
+
+def on_gpu(names, settings, marks=(pytest.mark.gpu, pytest.mark.hopper)):
+    return [
+        pytest.param(CASES[name], setting, id=f"{name}-{setting}", marks=marks)
+        for name in names
+        for setting in settings
+    ]
+
+
+PORTABLE = on_gpu(PORTABLE_CASES, [HALF, *OTHERS], [pytest.mark.gpu])
+every_case = pytest.mark.parametrize(
+    "case, setting", on_gpu(HOPPER_CASES, [HALF, BFLOAT]) + PORTABLE
+)
+some_cases = pytest.mark.parametrize("case, setting", on_gpu(ONE_OF_EACH, [HALF]) + PORTABLE[:1])
+
+
+def with_odd_weights(net):
+    """Negative and zero ones, and large ones that reach ReLU6's ceiling."""
+    with torch.no_grad():
+        for norm in (each for each in net.modules() if isinstance(each, nn.BatchNorm2d)):
+            norm.weight[1::4] *= -1
+            norm.weight[2::8] *= 4
+            norm.weight[3::8] = 0
+    return net
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_planner_fuses(name, described_gpu):
+    case = CASES[name]
+    net = case.build().to("meta", torch.bfloat16, memory_format=torch.channels_last)
+    input = torch.empty(case.size, device="meta", dtype=torch.bfloat16)
+    with case.planned():
+        fused_anew(net)(input.contiguous(memory_format=torch.channels_last).requires_grad_())
+    case.assert_features(described_gpu)
+
+
+@every_case
+def test_a_step_is_as_accurate_as_pytorchs(case, setting):
+    with case.planned():
+        size = case.size if setting.dtype != torch.float32 else (3, case.channels, 7, 9)
+        case.assert_features(twins_of(setting, with_odd_weights(case.build()), size).check_next())
+
+
+def steps_with_and_without(case, setting, net, input):
+    """Of the region as one program, and with a program for each layer."""
+    results = []
+    for alone in (False, True):
+        with case.planned(alone), cudnn_set(deterministic=True), programs_run() as programs:
+            model = Autocast(fused_anew(setting.placed(copy.deepcopy(net))), setting)
+            results.append(step(model, setting.placed(input)))
+        assert (max(sizes_of(programs)) == 1) == alone
+        if not alone:
+            case.assert_features(programs)
+    return results
+
+
+def assert_only_roundings_differ(fused, alone, dtype, roundings=4):
+    """Forward's masks are the same, so this is far tighter than a comparison with PyTorch."""
+    assert torch.equal(*fused["outputs"], *alone["outputs"])
+    for name in ("input", "parameters"):
+        pairs = [
+            (a.double(), b.double())
+            for a, b in zip(fused[name], alone[name], strict=True)
+            if b is not None
+        ]
+        sizes = torch.stack([b.square().mean().sqrt() for _, b in pairs])
+        errors = torch.stack([(a - b).square().mean().sqrt() for a, b in pairs])
+        assert (errors <= roundings * FLOORS[dtype] * sizes.fmax(sizes.median())).all(), (
+            errors / sizes
+        )
+
+
+@every_case
+def test_a_step_is_that_of_its_layers_alone(case, setting):
+    net, input = with_odd_weights(case.build()), torch.randn(case.size)
+    results = steps_with_and_without(case, setting, net, input)
+    # As in PyTorch, a mask that is read off the output also blocks what was rounded to 6.
+    roundings = 24 if "depthwise_gradients.masks" in case.has else 4
+    assert_only_roundings_differ(*results, setting.dtype, roundings)
+
+
+@pytest.mark.parametrize("frozen", ["statistics", "weights"])
+@pytest.mark.parametrize(
+    "case, setting", on_gpu(["sums-ReLU", "pending-one_box-ReLU", "subsampled-stored"], [HALF])
+)
+def test_with_frozen_parts(case, setting, frozen):
+    net = case.build().train(frozen != "statistics")
+    for conv in (each for each in net.modules() if isinstance(each, nn.Conv2d)):
+        conv.requires_grad_(frozen != "weights")
+    results = steps_with_and_without(case, setting, net, torch.randn(case.size))
+    assert_only_roundings_differ(*results, setting.dtype)
+
+
+@some_cases
+def test_double_backward(case, setting):
+    with case.planned():
+        twins = Twins(setting, case.build(), case.size)
+        case.assert_features(twins.check_next(second_order, same_bits=False))
+
+
+@pytest.mark.parametrize("value", [float("inf"), float("nan")])
+@some_cases
+def test_a_gradient_that_is_not_finite_reaches_the_parameters(case, setting, value):
+    def are_finite(model):
+        output = Autocast(model, setting)(input)
+        gradient = torch.randn_like(output)
+        gradient[-1, :, -1, -1] = value
+        found = torch.autograd.grad(output, list(model.parameters()), gradient)
+        return [bool(each.isfinite().all()) for each in found]
+
+    plain, input = setting.placed(case.build()), setting.placed(torch.randn(case.size))
+    with case.planned():
+        assert are_finite(fused_anew(copy.deepcopy(plain))) == are_finite(plain)
+
+
+@pytest.mark.parametrize("case, setting", on_gpu(["pending-half_empty-ReLU"], [HALF]))
+def test_what_lies_past_a_pending_tensor_is_not_activated(case, setting):
+    """A y of zero would be an infinite float16 here."""
+    net = case.build().eval()
+    with torch.no_grad():
+        net[0].conv.weight.zero_()[:, 0] = 1
+        net[0].bn.running_mean.fill_(-1024), net[0].bn.running_var.fill_(1e-4)
+    fused, alone = steps_with_and_without(case, setting, net, torch.full(case.size, -1024.0))
+    assert torch.equal(*fused["outputs"], *alone["outputs"])
+    assert fused["parameters"][3].isfinite().all()
