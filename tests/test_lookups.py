@@ -1,4 +1,4 @@
-"""The binary's lookups, which repeat their last answer while nothing that they read has changed."""
+"""The binary's lookups, which stand in for lines of Python."""
 
 import abc
 import types
@@ -81,15 +81,6 @@ def test_a_computed_attribute_is_computed_on_every_call(hook):
     compute = property(lambda _: next(counter)) if hook == "value" else lambda *_: next(counter)
     owner, read = type("Computing", (), {hook: compute})(), attribute_reader("value")
     assert [read(owner) for _ in range(3)] == [0, 1, 2]
-
-
-def test_an_object_is_not_taken_for_a_dead_one_at_its_address():
-    kind, read = type("Plain", (), {}), attribute_reader("value")
-    for number in range(1000):
-        owner = kind()
-        owner.value = float(number)
-        assert read(owner) == read(owner) == number
-        del owner
 
 
 def test_an_interrupt_is_not_taken_for_a_failed_check():

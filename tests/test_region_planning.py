@@ -141,10 +141,11 @@ def test_training_is_cut_into_a_few_segments_and_never_inside_a_block(described_
     assert 3 <= len(sizes) <= 6 and sum(sizes) == 48 and all(size % 3 == 0 for size in sizes)
 
 
-def test_no_segment_of_large_images_saves_much_of_the_whole(described_gpu):
+def test_a_segment_of_large_images_saves_little_more_than_twice_what_follows_it(described_gpu):
     Chain([layer()] * 48)(images((256, 64, 56, 56)))
     saved = [program.binary.saved_bytes for program in described_gpu]
-    assert max(saved) <= sum(saved) / 8
+    assert saved[-1] <= sum(saved) / 20
+    assert all(own <= 3 * sum(saved[index:]) for index, own in enumerate(saved[:-1], 1))
 
 
 def test_a_frozen_prefix_saves_nothing_and_has_no_backward(described_gpu):

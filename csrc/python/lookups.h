@@ -5,16 +5,12 @@
 #include <pybind11/pybind11.h>
 
 #include <array>
-#include <optional>
 #include <string>
-#include <unordered_map>
 #include <vector>
-
-#include "python/witnesses.h"
 
 namespace fcb {
 
-// With a row's operands as a, b, c and d.
+// With a row's operands as a, b and c.
 enum class Lookup : int32_t {
   kType,       // type(a)
   kAttribute,  // getattr(a, b)
@@ -25,10 +21,9 @@ enum class Lookup : int32_t {
   kIs,         // a is b
   kLacks,      // b not in a
   kEmptyItem,  // not a[b]
-  kHolds,      // d(b, c), which for one b must stay true while the dictionary a is unchanged
 };
-inline constexpr std::array kLookupNames{"type", "attribute", "item",       "get",  "member",
-                                         "is",   "lacks",     "empty_item", "holds"};
+inline constexpr std::array kLookupNames{"type",   "attribute", "item",  "get",
+                                         "member", "is",        "lacks", "empty_item"};
 
 // It owns no Python object, so it hides no cycle from the garbage collector.
 class Lookups {
@@ -42,25 +37,12 @@ class Lookups {
 
   // A tuple for each result, or None if a check fails or a lookup raises. Every call must bring the
   // same constants.
-  pybind11::object run(const pybind11::tuple& constants, const pybind11::tuple& arguments);
+  pybind11::object run(const pybind11::tuple& constants, const pybind11::tuple& arguments) const;
 
  private:
-  using Found = std::vector<std::vector<pybind11::object>>;  // For each result.
-
-  // A run that passed. Its objects are alive for as long as the witnesses are unchanged.
-  struct Memo {
-    std::vector<PyObject*> arguments;
-    Witnesses witnesses;
-    std::vector<std::vector<PyObject*>> found;
-  };
-
-  std::optional<Found> recall(const pybind11::tuple& arguments) const;
-  std::optional<Found> look_up(const pybind11::tuple& constants, const pybind11::tuple& arguments);
-
   const size_t constants_, arguments_;
-  std::vector<std::pair<Lookup, std::array<int32_t, 4>>> rows_;
+  std::vector<std::pair<Lookup, std::array<int32_t, 3>>> rows_;
   const Results results_;
-  std::unordered_map<PyObject*, Memo> memos_;  // By the last argument. Equal blocks share a list.
 };
 
 }  // namespace fcb

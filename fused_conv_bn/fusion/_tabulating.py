@@ -11,10 +11,7 @@ from typing import Any
 
 import torch
 
-from fused_conv_bn.fusion._binding import is_fused_method
 from fused_conv_bn.fusion._lookups import Lookups
-from fused_conv_bn.fusion._tracer.guards import same
-from fused_conv_bn.fusion._tracer.nodes import is_mutable
 
 # How a stretch of a trace is given its modules.
 _GIVEN = re.compile(r"\w+ = (args\[\d+\])")
@@ -55,10 +52,6 @@ def indented(line: str) -> str:
     return textwrap.indent(line, "    ")
 
 
-def _has_keys(mapping: Any, keys: tuple[Any, ...]) -> bool:
-    return tuple(mapping) == keys
-
-
 class _Table:
     def __init__(self, arguments: list[str], namespace: dict[str, Any]) -> None:
         self._namespace, self.lookups = namespace, Lookups(len(arguments))
@@ -82,7 +75,7 @@ class _Table:
         return True
 
     def _forbid(self, condition: ast.expr) -> None:
-        add, value, constant = self.lookups.add, self._value, self.lookups.constant
+        add, value = self.lookups.add, self._value
         match condition:
             case ast.BoolOp(ast.Or(), conditions):
                 for each in conditions:
@@ -93,23 +86,8 @@ class _Table:
                 add("lacks", value(mapping), value(key))
             case ast.Subscript(mapping, ast.Constant(str()) as key):
                 add("empty_item", value(mapping), value(key))
-            case ast.Compare(ast.Call(ast.Name("tuple"), [mapping], []), [ast.NotEq()], [keys]):
-                add("holds", value(mapping), value(mapping), self._fixed(keys), constant(_has_keys))
-            case ast.UnaryOp(ast.Not(), ast.Call(ast.Name(name), [subject, argument], [])):
-                check = self._namespace.get(name)
-                witness = self._witness(check, subject)
-                add("holds", witness, value(subject), self._fixed(argument), constant(check))
             case _:
                 raise _OtherForm
-
-    def _witness(self, check: Any, subject: ast.expr) -> int:
-        """The dictionary that must change before the check can."""
-        if check is is_fused_method:
-            return self._value(ast.Attribute(subject, "__dict__"))
-        match subject:
-            case ast.Call(ast.Attribute(mapping, "get")) if check is same:
-                return self._value(mapping)
-        raise _OtherForm
 
     def _value(self, expression: ast.expr) -> int:
         add, value, constant = self.lookups.add, self._value, self.lookups.constant
@@ -125,17 +103,9 @@ class _Table:
             case ast.Call(ast.Name("type"), [subject], []):
                 return add("type", value(subject))
             case ast.Call(ast.Attribute(mapping, "get"), [ast.Constant() as key, *default], []):
-                if isinstance(mapping, ast.Name) and mapping.id in self._namespace:
-                    raise _OtherForm  # A script's globals, some of which change on every step.
                 otherwise = value(*default) if default else constant(None)
                 return add("get", value(mapping), value(key), otherwise)
         return constant(self._constant(expression))
-
-    def _fixed(self, expression: ast.expr) -> int:
-        """A constant that nothing can equal now and not later."""
-        if is_mutable(constant := self._constant(expression)):
-            raise _OtherForm
-        return self.lookups.constant(constant)
 
     def _constant(self, expression: ast.expr) -> Any:
         match expression:
@@ -143,6 +113,4 @@ class _Table:
                 return self._namespace[name]
             case ast.Constant(value):
                 return sys.intern(value) if type(value) is str else value
-            case ast.Tuple(items):
-                return tuple(map(self._constant, items))
         raise _OtherForm

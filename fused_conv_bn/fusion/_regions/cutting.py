@@ -10,11 +10,12 @@ from fused_conv_bn.fusion._regions.region import Region
 # a call takes the host.
 _INFERENCE_BYTES = 64 << 20
 # In training, a segment's memory stays whole until its backward has run, and none of its gradients
-# is ready before all are. Several segments let DistributedDataParallel send some while backward
-# goes on, but each costs the host a call, and nothing is fused across a cut. So these bound the last
-# segment, and an earlier one may be as large as all that follow it, whose memory is free by then.
-_SHARES_OF_BYTES, _LEAST_BYTES, _MOST_BYTES = 8, 32 << 20, 256 << 20
+# is ready before all are. But each segment costs the host a call, and nothing is fused across a
+# cut. So the last, whose backward runs at the peak of memory, is small, and an earlier one may be a
+# multiple of all that follow it, whose memory is free and whose gradients are on their way by then.
+_SHARES_OF_BYTES, _LEAST_BYTES = 100, 8 << 20
 _SHARES_OF_MEMBERS, _LEAST_MEMBERS = 4, 8
+_GROWTH = 2
 
 
 def segments(region: Region, members: range, sizes: Sequence[int], trains: bool) -> Iterator[range]:
@@ -27,20 +28,20 @@ def segments(region: Region, members: range, sizes: Sequence[int], trains: bool)
     if not trains:
         yield from _with_one_exit(region, members, size, _INFERENCE_BYTES)
         return
-    most_bytes = min(max(sum(sizes) // _SHARES_OF_BYTES, _LEAST_BYTES), _MOST_BYTES)
+    most_bytes = max(sum(sizes) // _SHARES_OF_BYTES, _LEAST_BYTES)
     most_members = max(len(members) // _SHARES_OF_MEMBERS, _LEAST_MEMBERS)
 
     def fullness(start: int, stop: int, later: int) -> float:
         """Of a segment that the members from ``later`` on follow."""
         return max(
-            size(start, stop) / max(most_bytes, size(later, members.stop)),
-            (stop - start) / max(most_members, members.stop - later),
+            size(start, stop) / max(most_bytes, _GROWTH * size(later, members.stop)),
+            (stop - start) / max(most_members, _GROWTH * (members.stop - later)),
         )
 
     for whole in _with_one_exit(region, members, size, math.inf):
         found, stop = [], whole.stop
         for start in reversed(_crossed_by_one(region, whole)):
-            if fullness(start, stop, stop) >= 1 and fullness(whole.start, start, start) >= 0.5:
+            if fullness(start, stop, stop) >= 1 and fullness(whole.start, start, stop) >= 0.5:
                 found.append(range(start, stop))
                 stop = start
         yield from (range(whole.start, stop), *reversed(found))
