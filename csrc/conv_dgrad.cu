@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kDenseThreads, 1)
       loop.run([&](int pixel_box, BoxValues& gradient, char* box) {
         BoxWords y, words;
         read_box(box, y);
-        corrector.apply(gradient);
+        if (epilogue.correction) corrector.apply(gradient);
         pack_box<T>(gradient, words);
         write_box(box, words);
         sums.add(y, words, params.conv.terms[0].patches.pixels() - pixel_box * kBoxSize);
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kDenseThreads, 1)
     } else {
       loop.run([&](int pixel_box, BoxValues& gradient, char* box) {
         BoxWords words;
-        corrector.apply(gradient);
+        if (epilogue.correction) corrector.apply(gradient);
         if (epilogue.addend) {
           BoxValues addend;
           loop.read_addend(pixel_box, box, words);

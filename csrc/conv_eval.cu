@@ -1,4 +1,5 @@
 // Convolutions whose epilogue normalises, scales and activates: y never reaches memory.
+#include "conv/dense/clamp.cuh"
 #include "conv/dense/epilogue.cuh"
 #include "conv/dense/loop.cuh"
 #include "conv/depthwise/loop.cuh"
@@ -69,42 +70,54 @@ void launch_thin_centered(const Stream& stream, const ThinConv& conv, Statistics
 
 namespace {
 
-template <class Masking>
-__device__ __forceinline__ uint32_t passing_bits(Masking activation, const BoxValues& z) {
-  uint32_t bits = 0;
-#pragma unroll
-  for (int i = 0; i < 32; ++i) bits |= activation.passes(z[i]) ? mask_bit(i) : 0;
-  return bits;
-}
-
-template <class T>
+template <class T, DenseMode kMode>
 __global__ void __launch_bounds__(kDenseThreads, 1)
     dense_eval_kernel(const __grid_constant__ DenseParams params,
-                      const __grid_constant__ Normalization norm, bool residual_after_activation,
-                      uint32_t* mask) {
+                      const __grid_constant__ Normalization norm,
+                      const __grid_constant__ DenseResidual residual, uint32_t* mask) {
 #ifdef CUTE_ARCH_MMA_SM90A_ENABLED
-  const DenseLoop<T> loop(params);
+  constexpr bool kHasShortcut = kMode == DenseMode::kWithShortcut;
+  const DenseLoop<T, kMode> loop(params);
   loop.take_roles([&] {
     const int channels = params.conv.out_channels;
     const BoxNormalizer normalizer(norm, channels, loop.channel());
-    loop.run([&](int pixel_box, BoxValues& z, char* box) {
+    const bool adds = kHasShortcut || residual.data, adds_last = adds && residual.after_activation;
+    const auto finish = [&](int pixel_box, BoxValues& z, char* box) {
       const auto add_residual = [&] {
-        BoxValues residual;
-        read_values<T>(box, residual);
+        BoxValues addend;
+        read_values<T>(box, addend);
 #pragma unroll
-        for (int i = 0; i < 32; ++i) z[i] += residual[i];
+        for (int i = 0; i < 32; ++i) z[i] += addend[i];
       };
       normalizer.apply(z);
-      if (params.addend.data && !residual_after_activation) add_residual();
-      if (mask) {
-        mask[mask_index(pixel_box, loop.channel(), channels) + threadIdx.x % 128] =
-            norm.activation == Activation::kRelu ? passing_bits(Relu{}, z)
-                                                 : passing_bits(Relu6{}, z);
+      if (adds && !adds_last) add_residual();
+      if (!clamps(norm.activation)) {
+        activate(norm, z);
+        if (adds_last) add_residual();
+        return write_values<T>(box, z);
       }
-      activate(norm, z);
-      if (residual_after_activation) add_residual();
-      write_values<T>(box, z);
-    });
+      BoxWords words;
+      pack_clamped<T>(norm.activation, z, words);
+      if (adds_last) {
+        unpack_box<T>(words, z);
+        add_residual();
+        write_values<T>(box, z);
+      } else {
+        write_box(box, words);
+      }
+      if (!mask) return;  // It comes last, or the fence behind the box would wait for it.
+      mask[mask_index(pixel_box, loop.channel(), channels) + threadIdx.x % 128] =
+          passing_bits<T>(norm.activation, words);
+    };
+    if constexpr (kHasShortcut) {
+      const BoxNormalizer of_shortcut(residual.of_shortcut, channels, loop.channel());
+      loop.run(finish, [&](BoxValues& y, char* box) {
+        of_shortcut.apply(y);
+        write_values<T>(box, y);
+      });
+    } else {
+      loop.run(finish);
+    }
   });
 #endif
 }
@@ -114,9 +127,11 @@ __global__ void __launch_bounds__(kDenseThreads, 1)
 void launch_dense_eval(const Stream& stream, const DenseConv& conv, const Normalization& norm,
                        const DenseResidual& residual, void* mask) {
   with_16_bit_type(conv.dtype, [&](auto element) {
-    launch_dense<dense_eval_kernel<decltype(element)>>(stream, conv, {residual.data}, norm,
-                                                       residual.data && residual.after_activation,
-                                                       static_cast<uint32_t*>(mask));
+    with_flag(conv.term_count == 2, [&](auto has_shortcut) {
+      constexpr DenseMode kMode = has_shortcut() ? DenseMode::kWithShortcut : DenseMode::kFprop;
+      launch_dense<dense_eval_kernel<decltype(element), kMode>, kMode>(
+          stream, conv, {residual.data}, norm, residual, static_cast<uint32_t*>(mask));
+    });
   });
 }
 

@@ -86,6 +86,15 @@ def inverted(channels, width, act, **options):
     return nn.Sequential(unit(channels, width, 1, act), depthwise, unit(width, 32, 1, nn.Identity))
 
 
+def projected(channels, width, out_channels, act=nn.ReLU, stride=1, kernel=1, adds_last=False):
+    """The layer beside the branch comes first, so it takes the sum, and the branch's last layer."""
+    last = unit(width, out_channels, kernel, nn.Identity)
+    branch = nn.Sequential(unit(channels, width, kernel, act, stride=stride), last)
+    beside = act if adds_last else nn.Identity
+    shortcut = unit(channels, out_channels, kernel, beside, stride=stride)
+    return Sum(branch, shortcut, nn.Identity if adds_last else act)
+
+
 def stages(stride, act=nn.ReLU):
     blocks = bottleneck(136, 24, act=act), bottleneck(136, 40, 200, act, stride)
     return nn.Sequential(*blocks, bottleneck(200, 24, act=act))
@@ -102,6 +111,13 @@ FILTERS = {
     "five": (40, 24, 5, dict(padding=(4, 1))),
 }
 PENDING = {"narrow": (24, 8), "one_box": (200, 56), "half_empty": (72, 136), "deep": (712, 264)}
+SHORTCUT = "eval_with_shortcut"
+PROJECTIONS = {
+    "narrow": (24, 32, 40),
+    "wide": (64, 64, 256, nn.ReLU6),
+    "deep": (328, 200, 136, nn.Identity, 2),
+    "added_last": (72, 24, 200, nn.ReLU, 1, 1, True),
+}
 
 HOPPER_CASES = {
     **{
@@ -150,6 +166,12 @@ HOPPER_CASES = {
     "subsampled-stored": Case(
         lambda: stages(2, nn.LeakyReLU), 136, SUBSAMPLED, "add", route="stored"
     ),
+    **{
+        f"shortcut-{name}": Case(
+            functools.partial(projected, *widths), widths[0], SHORTCUT, route="gram"
+        )
+        for name, widths in PROJECTIONS.items()
+    },
     "by_cost": Case(
         lambda: nn.Sequential(
             bottleneck(256, 64, kernel=3), bottleneck(256, 128, 512, stride=2, kernel=3)
@@ -182,3 +204,7 @@ PORTABLE_CASES = {
     for act in (nn.ReLU, nn.ReLU6, nn.LeakyReLU)
 }
 CASES = HOPPER_CASES | PORTABLE_CASES
+INFERENCE_CASES = {
+    name: Case(functools.partial(projected, *widths), widths[0], SHORTCUT, route="folded")
+    for name, widths in {**PROJECTIONS, "3x3": (40, 72, 136, nn.SiLU, 2, 3)}.items()
+}

@@ -8,7 +8,7 @@ from torch import nn
 
 from fused_conv_bn._activations import Activation
 from fused_conv_bn.fusion._squeeze_excite import Recipe
-from tests import regions
+from tests import edges, regions
 from tests.layers import DTYPES, HALF_DTYPES, Layer, fused, half_layer, leaves
 from tests.models import excite_alone, pool_alone
 from tests.routes import LIBRARY, THIN_ROUTES, WIDE_ROUTES
@@ -86,6 +86,17 @@ def run_regions(with_dense):
         run(Layer((3, channels, 11, 9), channels, groups=channels, **options), LIBRARY)
 
 
+def run_across_layers(with_dense):
+    setting = regions.Setting(torch.bfloat16, channels_last=True)
+    trained = edges.CASES if with_dense else edges.PORTABLE_CASES
+    inferred = edges.INFERENCE_CASES if with_dense else {}
+    for cases, call in ((trained, regions.step), (inferred, regions.infer)):
+        for case in cases.values():
+            net = setting.placed(case.build().train(cases is trained))
+            with case.planned():
+                call(regions.fused_anew(net), setting.placed(torch.randn(2, *case.size[1:])))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-dense", action="store_true", help="skip the kernels that use TMA")
@@ -105,6 +116,7 @@ def main():
     for dtype in DTYPES:
         run_between_layers(dtype)
     run_regions(with_dense=not skipped)
+    run_across_layers(with_dense=not skipped)
     torch.cuda.synchronize()
     print("every kernel ran")
 

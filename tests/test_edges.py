@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.edges import CASES, HOPPER_CASES, PORTABLE_CASES
+from tests.edges import CASES, HOPPER_CASES, INFERENCE_CASES, PORTABLE_CASES
 from tests.models import programs_run
 from tests.regions import (
     FLOORS,
@@ -15,6 +15,7 @@ from tests.regions import (
     Twins,
     cudnn_set,
     fused_anew,
+    infer,
     sizes_of,
     step,
 )
@@ -75,7 +76,7 @@ def test_a_step_is_as_accurate_as_pytorchs(case, setting):
         case.assert_features(twins_of(setting, with_odd_weights(case.build()), size).check_next())
 
 
-def steps_with_and_without(case, setting, net, input):
+def steps_with_and_without(case, setting, net, input, step=step):
     """Of the region as one program, and with a program for each layer."""
     results = []
     for alone in (False, True):
@@ -88,7 +89,7 @@ def steps_with_and_without(case, setting, net, input):
     return results
 
 
-def assert_only_roundings_differ(fused, alone, dtype, roundings=4):
+def assert_only_roundings_differ(fused, alone, dtype):
     """Forward's masks are the same, so this is far tighter than a comparison with PyTorch."""
     assert torch.equal(*fused["outputs"], *alone["outputs"])
     for name in ("input", "parameters"):
@@ -99,18 +100,24 @@ def assert_only_roundings_differ(fused, alone, dtype, roundings=4):
         ]
         sizes = torch.stack([b.square().mean().sqrt() for _, b in pairs])
         errors = torch.stack([(a - b).square().mean().sqrt() for a, b in pairs])
-        assert (errors <= roundings * FLOORS[dtype] * sizes.fmax(sizes.median())).all(), (
-            errors / sizes
-        )
+        assert (errors <= 4 * FLOORS[dtype] * sizes.fmax(sizes.median())).all(), errors / sizes
 
 
 @every_case
 def test_a_step_is_that_of_its_layers_alone(case, setting):
     net, input = with_odd_weights(case.build()), torch.randn(case.size)
-    results = steps_with_and_without(case, setting, net, input)
-    # As in PyTorch, a mask that is read off the output also blocks what was rounded to 6.
-    roundings = 24 if "depthwise_gradients.masks" in case.has else 4
-    assert_only_roundings_differ(*results, setting.dtype, roundings)
+    assert_only_roundings_differ(*steps_with_and_without(case, setting, net, input), setting.dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("setting", [HALF, BFLOAT], ids=str)
+@pytest.mark.parametrize("name", INFERENCE_CASES)
+def test_inference_has_the_bits_of_its_layers_alone(name, setting):
+    case = INFERENCE_CASES[name]
+    net, input = with_odd_weights(case.build()).eval(), torch.randn(case.size)
+    fused, alone = steps_with_and_without(case, setting, net, input, infer)
+    assert torch.equal(*fused["outputs"], *alone["outputs"])
 
 
 @pytest.mark.parametrize("frozen", ["statistics", "weights"])

@@ -36,6 +36,18 @@ __device__ __forceinline__ auto pack_pair(float first, float second) {
   }
 }
 
+// The same for a 16-bit T, with negative values turned to zeros. NaN stays.
+template <class T>
+__device__ __forceinline__ uint32_t pack_rectified(float first, float second) {
+  uint32_t word;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  }
+  return word;
+}
+
 template <class T>
 __device__ __forceinline__ float2 unpack_pair(uint32_t word) {
   if constexpr (std::is_same_v<T, __half>) {

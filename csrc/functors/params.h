@@ -16,6 +16,10 @@ enum class Activation : int32_t {
   kGeluTanh,
 };
 
+FCB_HOST_DEVICE constexpr bool clamps(Activation activation) {
+  return activation == Activation::kRelu || activation == Activation::kRelu6;
+}
+
 // What forward leaves for backward to find the activation's derivative with.
 enum class SavedActivation : int32_t {
   kNone,           // The activation's input follows from y alone.

@@ -84,7 +84,8 @@ Draft draft_stored(const LayerSite& site) {
 // The same on a pending input, which both fprop and wgrad finish for themselves.
 std::optional<Draft> draft_stored_on_pending(const LayerSite& site) {
   LayerDraft draft(site, "dense", stored_reason(site.facts));
-  const Pending* const pending = draft.pending_of(site.layer.input, site.dense(site.input.shape));
+  const Draft* const writer = draft.own_writer(site.layer.input, site.dense(site.input.shape));
+  const Pending* const pending = writer && writer->pending ? &*writer->pending : nullptr;
   if (!pending || !plan_matmul_wgrad(site.facts, true, site.device())) return std::nullopt;
   draft.input = pending->y, draft.saved_cycles += pending->saved_cycles;
   draft.decision.kept.erase("input");
@@ -109,7 +110,49 @@ std::optional<Draft> draft_stored_on_pending(const LayerSite& site) {
   return std::move(draft);
 }
 
+// The same as add_dense_output, if it pays to convolve the residual too.
+bool add_output_with_shortcut(LayerDraft& draft, const Choice<DenseConv>& alone, BufferId mask) {
+  const Draft* const writer = draft.own_writer(draft.site.layer.residual, draft.site.output());
+  if (!writer || !writer->shortcut || draft.saved_kind == SavedActivation::kPreActivation)
+    return false;
+  const Shortcut shortcut = *writer->shortcut;
+  const DenseConv both{
+      alone.conv.dtype, alone.conv.out_channels, 2, {{shortcut.patches}, alone.conv.terms[0]}};
+  const auto dense = plan_dense(both, {DenseWork::kWithShortcut}, draft.device());
+  if (dense.cycles - draft.worth_of(shortcut.saved_cycles) >= alone.cycles) return false;
+
+  draft.saved_cycles += shortcut.saved_cycles;
+  const BufferId input = draft.input, weight = draft.weight, output = draft.output;
+  const bool after_activation = draft.site.facts.residual_after_activation;
+  draft.add(kForward, {"eval_with_shortcut",
+                       dense.cycles,
+                       draft.norm.buffers() + shortcut.norm.buffers() +
+                           Buffers{input, weight, shortcut.input, shortcut.weight},
+                       {mask, output},
+                       [=, norm = draft.norm](const Frame& frame) {
+                         DenseConv conv = dense.conv;
+                         conv.terms[0].input = frame.at(shortcut.input),
+                         conv.terms[0].weight = frame.at(shortcut.weight);
+                         conv.terms[1].input = frame.at(input),
+                         conv.terms[1].weight = frame.at(weight);
+                         conv.output = frame.at(output);
+                         launch_dense_eval(frame.stream, conv, norm.at(frame),
+                                           {nullptr, after_activation, shortcut.norm.at(frame)},
+                                           frame.at(mask));
+                       },
+                       describe(dense.conv.tiling)});
+  return true;
+}
+
 }  // namespace
+
+void add_dense_output(LayerDraft& draft, const Choice<DenseConv>& dense, BufferId mask) {
+  if (add_output_with_shortcut(draft, dense, mask)) return;
+  add_dense_eval(draft, dense, draft.norm, mask, draft.output);
+  if (draft.residual != kAbsent || draft.norm.activation != Activation::kNone) return;
+  draft.shortcut = {dense.conv.terms[0].patches, draft.input, draft.weight, draft.norm,
+                    dense.cycles};
+}
 
 void add_dense_eval(LayerDraft& draft, const Choice<DenseConv>& dense, const NormOperands& norm,
                     BufferId mask, BufferId output) {
@@ -133,8 +176,7 @@ void offer_dense_routes(const LayerSite& site, Offers& offers) {
   if (offers.wants(Route::kFolded, folding_obstacle(facts))) {
     LayerDraft draft(site, "dense", kFoldsReason);
     const DenseWork work{facts.has_residual ? DenseWork::kWithAddend : DenseWork::kPlain};
-    add_dense_eval(draft, plan_dense(describe_dense(facts), work, site.device()), draft.norm,
-                   kAbsent, draft.output);
+    add_dense_output(draft, plan_dense(describe_dense(facts), work, site.device()), kAbsent);
     offers.offer(Route::kFolded, std::move(draft));
   }
   if (offers.wants(Route::kStored, nullptr)) {

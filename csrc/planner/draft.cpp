@@ -76,10 +76,10 @@ void Draft::keep(const char* name, BufferId id) {
   if (needs_grad() && id != kAbsent) decision.kept[name] = id;
 }
 
-const Pending* Draft::pending_of(ValueId value, const Layout& wanted) const {
+const Draft* Draft::own_writer(ValueId value, const Layout& wanted) const {
+  if (value == kAbsent || outline_->readers[value].size() != 1) return nullptr;
   const Draft* const writer = outline_->writers[value];
-  if (!writer || !writer->pending || outline_->readers[value].size() != 1) return nullptr;
-  return layout(writer->pending->y).agrees_with(wanted) ? &*writer->pending : nullptr;
+  return writer && layout(writer->output).agrees_with(wanted) ? writer : nullptr;
 }
 
 InputEdge Draft::edge_to(ValueId value, const Layout& wanted) const {

@@ -52,8 +52,9 @@ class Draft {
   void add(PassId pass, Step step) { steps[pass].push_back(std::move(step)); }
   void keep(const char* name, BufferId id);
 
-  // What the value's writer offers to this node, which reads the value with this layout.
-  const Pending* pending_of(ValueId value, const Layout& layout) const;
+  // The value's writer, if it writes with this layout and no other node reads the value.
+  const Draft* own_writer(ValueId value, const Layout& layout) const;
+  // For a node that reads the value with this layout.
   InputEdge edge_to(ValueId value, const Layout& layout) const;
 
   // Of cycles saved for other nodes. On a forced route, they outweigh any cost.
@@ -74,6 +75,7 @@ class Draft {
 
   // What it offers the readers of its output.
   std::optional<Pending> pending;
+  std::optional<Shortcut> shortcut;
   std::optional<Reduction> reduction;
   std::optional<Join> output_join;
 

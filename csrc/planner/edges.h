@@ -13,6 +13,15 @@ struct Pending {
   double saved_cycles;
 };
 
+// Forward: the value is only a dense convolution and BatchNorm. Its only reader adds it as a
+// residual, and may convolve for itself.
+struct Shortcut {
+  Patches patches;
+  BufferId input, weight;
+  NormOperands norm;
+  double saved_cycles;
+};
+
 // Backward: the kernel that completes the value's gradient begins the writer's backward. It applies
 // the mask, or else gathers and finishes the sums.
 struct Reduction {

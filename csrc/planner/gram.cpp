@@ -45,7 +45,7 @@ class GramDraft : public LayerDraft {
                  bytes("weighted_covariance", out_ * in_ * sizeof(float))} {
     const LayerFacts& facts = site.facts;
     const bool activated = needs_grad() && facts.activation != Activation::kNone;
-    const bool smooth = activated && !gram_masks(facts.activation);
+    const bool smooth = activated && !clamps(facts.activation);
     if (activated && (!smooth || facts.activates_residual())) {
       const Patches& boxes = gram_.wgrad.conv.left;
       save_activation(smooth ? SavedActivation::kPreActivation : SavedActivation::kMask,
@@ -83,7 +83,7 @@ class GramDraft : public LayerDraft {
       add_dense_eval(*this, {fprop_.conv, kSecondConvolution * fprop_.cycles}, linear, kAbsent,
                      saved);
     }
-    add_dense_eval(*this, fprop_, norm, mask(), output);
+    add_dense_output(*this, fprop_, mask());
   }
 
   BufferId mask() const { return saved_kind == SavedActivation::kMask ? saved : kAbsent; }

@@ -146,7 +146,7 @@ void LayerDraft::apply(BufferId y) {
   const bool after_activation = site.facts.has_residual && site.facts.residual_after_activation;
   const double cycles = (2 + site.facts.has_residual) * pass_cycles() + kStartCycles;
   if (needs_grad() && !site.facts.has_residual && !site.facts.has_sample_scale &&
-      may_stay_pending(norm.activation)) {
+      clamps(norm.activation)) {
     pending = {y, saved_norm(), cycles};
   }
   add(kForward, {"apply",

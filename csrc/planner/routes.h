@@ -41,6 +41,8 @@ void add_library_wgrad(LayerDraft& draft, BufferId grad_y);
 // planner/dense.cpp: a step that convolves, with all the rest of the layer in its epilogue.
 void add_dense_eval(LayerDraft& draft, const Choice<DenseConv>& dense, const NormOperands& norm,
                     BufferId mask, BufferId output);
+// The same for the layer's output. It takes a shortcut, or offers to be one.
+void add_dense_output(LayerDraft& draft, const Choice<DenseConv>& dense, BufferId mask);
 
 constexpr const char* kFoldsReason = "the statistics are known, so one kernel does it all";
 constexpr const char* kUnknownStatistics = "batch statistics are not known before the convolution";

@@ -37,6 +37,7 @@ struct DenseParams {
 enum class DenseMode {
   kFprop,
   kPendingFprop,  // The consumers first apply a Normalization to each box of the input.
+  kWithShortcut,  // The first term is a product of its own, which makes the addend.
   kDgrad,         // The weights are transposed, and their taps reversed.
 };
 
@@ -124,7 +125,7 @@ class DenseLoop {
     steps_ = tiling_.steps;
     if (kIsDgrad && is_wanted) {
       const Patches& last = params.conv.terms[params.conv.term_count - 1].patches;
-      steps_ += uniform(*is_wanted) ? last.taps() * last.channel_boxes() : 0;
+      steps_ += uniform(*is_wanted) ? last.steps() : 0;
     }
   }
 
@@ -162,26 +163,41 @@ class DenseLoop {
   }
 
   // Calls `finish(pixel_box, y, box)` for each pixel box. That finds the addend in the box and
-  // leaves the output there.
-  template <class Finish>
-  __device__ __forceinline__ void run(Finish finish) const {
+  // leaves the output there. A shortcut's `make_addend(y, box)` has put it there.
+  template <class Finish, class MakeAddend = std::nullptr_t>
+  __device__ __forceinline__ void run(Finish finish, MakeAddend make_addend = nullptr) const {
     PipelineState stage, buffer;
     const int weights = channel() - first_channel(tiling_);
     for (int index = blockIdx.y; index < tiling_.tiles; index += tiling_.grid_n) {
       const DenseTile tile(tiling_, index), own = share_of(params_.conv, tile, warpgroup_);
       const int pixels = (tiling_.tile_m + own.pixel_box - tile.pixel_box) * kBoxSize;
-      const auto convolve = [&](auto pixel_boxes) {
+      // Calls `use(pixel_box, y, slot)` for each box of a product, once its buffer is ready.
+      const auto take_product = [&](auto pixel_boxes, int steps, PipelineState& next, auto use) {
         float sums[32 * pixel_boxes] = {};
-        multiply(tile, weights, pixels, stage, sums);
+        multiply(tile, steps, weights, pixels, stage, sums);
 #pragma unroll 1
         for (int pixel_box = 0; pixel_box < pixel_boxes; ++pixel_box) {
           BoxValues y;
           pick<pixel_boxes - 1>(sums, pixel_box, y);
-          barriers().ready[warpgroup_][buffer.slot].wait(buffer.phase);
-          finish(own.pixel_box + pixel_box, y, buffer_at(warpgroup_, buffer.slot));
-          arrive_as_warp(barriers().written[warpgroup_][buffer.slot]);
-          buffer.advance(tiling_.buffers);
+          barriers().ready[warpgroup_][next.slot].wait(next.phase);
+          use(own.pixel_box + pixel_box, y, next.slot);
+          next.advance(tiling_.buffers);
         }
+      };
+      const auto convolve = [&](auto pixel_boxes) {
+        int first_steps = 0;
+        if constexpr (kMode == DenseMode::kWithShortcut) {
+          PipelineState ahead = buffer;
+          first_steps = params_.conv.terms[0].patches.steps();
+          take_product(pixel_boxes, first_steps, ahead, [&](int, BoxValues& y, int slot) {
+            make_addend(y, buffer_at(warpgroup_, slot));
+          });
+        }
+        take_product(pixel_boxes, steps_ - first_steps, buffer,
+                     [&](int pixel_box, BoxValues& y, int slot) {
+                       finish(pixel_box, y, buffer_at(warpgroup_, slot));
+                       arrive_as_warp(barriers().written[warpgroup_][slot]);
+                     });
       };
       if (own.pixel_boxes == 4) {
         convolve(cute::_4{});
@@ -258,24 +274,28 @@ class DenseLoop {
 
   // `weights` and `pixels` are the operands' first rows in a stage.
   template <int kSize>
-  __device__ __forceinline__ void multiply(const DenseTile& tile, int weights, int pixels,
-                                           PipelineState& stage, float (&sums)[kSize]) const {
+  __device__ __forceinline__ void multiply(const DenseTile& tile, int steps, int weights,
+                                           int pixels, PipelineState& stage,
+                                           float (&sums)[kSize]) const {
     constexpr int kRowBytes = kBoxBytes / kBoxSize;
     constexpr int kWeightStep = kIsDgrad ? kSixteenRows : kSixteenColumns;
     int previous = 0;
     pin(sums);
 #pragma unroll 1
-    for (int step = 0; step < steps_; ++step) {
+    for (int step = 0; step < steps; ++step) {
       const uint32_t address = shared_address(stage_at(stage.slot));
       await_step(tile, step, stage);
-      cute::warpgroup_arrive();
+      const auto issue = [&](auto sixteens) {
+        cute::warpgroup_arrive();
 #pragma unroll
-      for (int k = 0; k < 4; ++k) {
-        multiply_over_channels<T, kIsDgrad>(
-            describe_boxes(address + weights * kRowBytes) + k * kWeightStep,
-            describe_boxes(address + pixels * kRowBytes) + k * kSixteenColumns, sums);
-      }
-      cute::warpgroup_commit_batch();
+        for (int k = 0; k < sixteens; ++k) {
+          multiply_over_channels<T, kIsDgrad>(
+              describe_boxes(address + weights * kRowBytes) + k * kWeightStep,
+              describe_boxes(address + pixels * kRowBytes) + k * kSixteenColumns, sums);
+        }
+        cute::warpgroup_commit_batch();
+      };
+      tiling_.is_shallow ? issue(cute::_2{}) : issue(cute::_4{});
       cute::warpgroup_wait<1>();
       if (step > 0) arrive_as_warp(barriers().empty[previous]);
       previous = stage.slot;

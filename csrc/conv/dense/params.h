@@ -33,6 +33,7 @@ struct Patches {
   FCB_HOST_DEVICE int32_t pixel_boxes() const { return ceil_div(pixels(), kBoxSize); }
   FCB_HOST_DEVICE int32_t channel_boxes() const { return ceil_div(channels, kBoxSize); }
   FCB_HOST_DEVICE int32_t taps() const { return height.kernel * width.kernel; }
+  FCB_HOST_DEVICE int32_t steps() const { return taps() * channel_boxes(); }
 
   static Patches matrix(int32_t pixels, int32_t channels) { return {pixels, channels}; }
 };
@@ -81,7 +82,8 @@ struct DenseTiling {
   int32_t tiles;                 // Along N.
   int32_t tile_n, longer_tiles;  // The first tiles have one box more.
 
-  int32_t steps;  // Of a tile's product.
+  int32_t steps;    // Of a tile's product.
+  bool is_shallow;  // No input has more than half a box of channels.
   int32_t stages, stage_bytes;
   bool keeps_weights;  // Each stage always gets the same weights, so they are loaded once.
   int32_t buffers;     // Of each warpgroup, for its output.
@@ -93,8 +95,9 @@ struct DenseTiling {
   }
 };
 
-// The sum of one or two convolutions. Weights are [out_channels][taps][in_channels], and dense. A
-// dgrad reads its layer's weights as they are, so there the two kinds of channels change places.
+// One or two convolutions, which a dgrad adds up. Weights are [out_channels][taps][in_channels],
+// and dense. A dgrad reads its layer's weights as they are, so there the two kinds of channels
+// change places.
 struct DenseConv {
   struct Term {
     Patches patches;
@@ -119,22 +122,20 @@ struct DenseConv {
 struct DenseResidual {
   const void* data = nullptr;
   bool after_activation = false;
+  // With two terms there is no data. The residual is the first term, normalised with this.
+  Normalization of_shortcut;
 };
 
 // conv_eval.cu: output = activation(scale * batch_norm(y) + residual). Unless `mask` is null, it
-// gets a bit wherever the activation, ReLU or ReLU6, has a derivative of 1.
+// gets a bit wherever the activation, which must clamp, has a derivative of 1.
 void launch_dense_eval(const Stream& stream, const DenseConv& conv, const Normalization& norm,
                        const DenseResidual& residual, void* mask);
 
 // conv_store.cu: writes y, and its moments unless `partials` is null.
 void launch_dense_store(const Stream& stream, const DenseConv& conv, Moments* partials);
 
-// Whether a kernel can take a layer's y for its output, and apply this activation on the way.
-constexpr bool may_stay_pending(Activation activation) {
-  return activation == Activation::kRelu || activation == Activation::kRelu6;
-}
-
 // conv_store.cu: the same for a plain matrix product, whose input is the y that `pending` finishes.
+// Its activation must be one that clamps.
 void launch_dense_store_pending(const Stream& stream, const DenseConv& conv,
                                 const Normalization& pending, Moments* partials);
 

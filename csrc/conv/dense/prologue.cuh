@@ -1,7 +1,7 @@
 // Turns a box of a pending value, the y of the layer before, into that layer's output.
 #pragma once
 
-#include "conv/dense/boxes.cuh"
+#include "conv/dense/clamp.cuh"
 #include "functors/normalize.cuh"
 
 namespace fcb {
@@ -11,7 +11,7 @@ class BoxActivator {
  public:
   // For the box that starts at channel `first`. Channels past the tensor's stay zeros.
   __device__ __forceinline__ BoxActivator(const Normalization& norm, int channels, int first)
-      : ceiling_(twice<T>(norm.activation == Activation::kRelu6 ? 6 : INFINITY)) {
+      : activation_(norm.activation) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int channel = first + own_box_channel() + 8 * r;
@@ -20,21 +20,20 @@ class BoxActivator {
     }
   }
 
-  // Clamping after the rounding gives the same values, two at a time.
   __device__ __forceinline__ void apply(BoxWords& words) const {
+    BoxValues z;
+    unpack_box<T>(words, z);
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const auto [mean, gain, shift] = affines_[i % 2];
-      const float2 y = unpack_pair<T>(words[i]);
-      const auto z = bit_cast<PairOf<T>>(
-          pack_pair<T>(fmaf(y.x - mean, gain, shift), fmaf(y.y - mean, gain, shift)));
-      words[i] = bit_cast<uint32_t>(__hmin2_nan(__hmax2_nan(z, twice<T>(0)), ceiling_));
+    for (int i = 0; i < 32; ++i) {
+      const auto [mean, gain, shift] = affines_[channel_of_value(i)];
+      z[i] = fmaf(z[i] - mean, gain, shift);
     }
+    pack_clamped<T>(activation_, z, words);
   }
 
  private:
   Affine affines_[2];
-  const PairOf<T> ceiling_;
+  const Activation activation_;
 };
 
 }  // namespace fcb

@@ -19,14 +19,17 @@ void cut_pixels(int pixel_boxes, int multiprocessors, DenseTiling& tiling) {
   tiling.longer_tiles = pixel_boxes % tiling.tiles;
 }
 
-// Stages come first: more than two buffers are no faster, with an addend or without.
-void share_memory(const DeviceFacts& device, DenseTiling& tiling) {
-  constexpr int kLeastBuffers = 2;
+// Stages come first: more than two buffers are no faster, with an addend or without. But a
+// shortcut needs one for each of a warpgroup's boxes in a tile.
+void share_memory(const DenseWork& work, const DeviceFacts& device, DenseTiling& tiling) {
+  const int pixel_boxes = tiling.tile_n + (tiling.longer_tiles > 0);
+  const int own_boxes = ceil_div(pixel_boxes * tiling.tile_m, 2);
+  const int least_buffers = std::max(work.epilogue == DenseWork::kWithShortcut ? own_boxes : 0, 2);
   const int room = device.shared_bytes - kBarrierBytes;
   const int buffer_bytes = 2 * (kBoxBytes + tiling.mask_bytes);  // For both warpgroups.
-  tiling.stage_bytes = (tiling.tile_m + tiling.tile_n + (tiling.longer_tiles > 0)) * kBoxBytes;
+  tiling.stage_bytes = (tiling.tile_m + pixel_boxes) * kBoxBytes;
   const int stages =
-      std::min((room - kLeastBuffers * buffer_bytes) / tiling.stage_bytes, DenseTiling::kMaxStages);
+      std::min((room - least_buffers * buffer_bytes) / tiling.stage_bytes, DenseTiling::kMaxStages);
   tiling.keeps_weights = tiling.steps <= stages;
   tiling.stages = tiling.keeps_weights ? stages / tiling.steps * tiling.steps : stages;
   tiling.buffers = std::min((room - tiling.stages * tiling.stage_bytes) / buffer_bytes,
@@ -42,16 +45,14 @@ double estimate_cycles(const DenseConv& conv, const DenseWork& work, const Devic
   double box_loads = 0, input_bytes = 0;
   for (int i = 0; i < conv.term_count; ++i) {
     const Patches& patches = conv.terms[i].patches;
-    box_loads +=
-        patches.taps() * patches.channel_boxes() * (straddles(patches.channels) ? kStraddling : 1);
+    box_loads += patches.steps() * (straddles(patches.channels) ? kStraddling : 1);
     const double image = 1.0 * patches.batch * patches.height.size * patches.width.size;
     input_bytes += 2 * std::min(image, pixels * patches.taps()) * patches.channels;
   }
   const bool adds = work.epilogue == DenseWork::kWithAddend;
-  const double box_epilogue = (adds                                 ? 1040
-                               : work.epilogue == DenseWork::kStore ? 610
-                                                                    : 740) *
-                              (straddles(conv.out_channels) ? kStraddling : 1);
+  constexpr double kEpilogueCycles[] = {740, 1040, 1500, 610};  // Of a box, by the kind.
+  const double box_epilogue =
+      kEpilogueCycles[work.epilogue] * (straddles(conv.out_channels) ? kStraddling : 1);
   const auto tile_cycles = [&](int pixel_boxes) {
     const int own_boxes = ceil_div(pixel_boxes * tiling.tile_m, 2);
     const double prologue = work.has_pending_input * ceil_div(pixel_boxes, 2) * kBoxPrologueCycles;
@@ -135,14 +136,23 @@ std::optional<DenseConv> describe_dense_dgrad(const LayerFacts& layer) {
 Choice<DenseConv> plan_dense(DenseConv conv, const DenseWork& work, const DeviceFacts& device) {
   DenseTiling& tiling = conv.tiling = {};
   tiling.mask_bytes = work.reads_mask ? kBoxMaskBytes : 0;
+  tiling.is_shallow = true;
   for (int i = 0; i < conv.term_count; ++i) {
-    tiling.steps += conv.terms[i].patches.taps() * conv.terms[i].patches.channel_boxes();
+    const Patches& patches = conv.terms[i].patches;
+    tiling.steps += patches.steps();
+    tiling.is_shallow &= patches.channels <= kBoxSize / 2;
   }
-  tiling.tile_m = conv.out_channels > kBoxSize ? 2 : 1;
-  tiling.grid_m = ceil_div(conv.out_channels, tiling.tile_m * kBoxSize);
-  cut_pixels(conv.terms[0].patches.pixel_boxes(), device.multiprocessors, tiling);
-  share_memory(device, tiling);
-  return {conv, estimate_cycles(conv, work, device)};
+  const auto with_tile_m = [&](int tile_m) -> Choice<DenseConv> {
+    tiling.tile_m = tile_m, tiling.grid_m = ceil_div(conv.out_channels, tile_m * kBoxSize);
+    cut_pixels(conv.terms[0].patches.pixel_boxes(), device.multiprocessors, tiling);
+    share_memory(work, device, tiling);
+    return {conv, estimate_cycles(conv, work, device)};
+  };
+  // With an odd number of boxes, a tile_m of 2 leaves warpgroups idle.
+  const int boxes = ceil_div(conv.out_channels, kBoxSize);
+  if (boxes == 1 || boxes % 2 == 0) return with_tile_m(std::min(boxes, 2));
+  const auto narrow = with_tile_m(1), wide = with_tile_m(2);
+  return narrow.cycles < wide.cycles ? narrow : wide;
 }
 
 }  // namespace fcb

@@ -21,7 +21,7 @@ std::optional<DenseConv> describe_dense_dgrad(const LayerFacts& layer);
 
 // What a kernel does besides convolving.
 struct DenseWork {
-  enum Epilogue { kPlain, kWithAddend, kStore } epilogue = kPlain;
+  enum Epilogue { kPlain, kWithAddend, kWithShortcut, kStore } epilogue = kPlain;
   bool reads_mask = false, has_pending_input = false;
 };
 

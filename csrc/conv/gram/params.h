@@ -77,9 +77,4 @@ void launch_gram_dgrad_weights(const Stream& stream, const GramAlgebra& algebra,
                                const GramCoefficients* coefficients, float* v_partials,
                                const GramDgradWeights& weights);
 
-// Whether forward leaves the activation's derivative as bits.
-constexpr bool gram_masks(Activation activation) {
-  return activation == Activation::kRelu || activation == Activation::kRelu6;
-}
-
 }  // namespace fcb

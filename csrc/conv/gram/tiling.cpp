@@ -40,8 +40,7 @@ Gram plan_gram(const LayerFacts& layer, const DeviceFacts& device) {
                  std::min(ceil_div(algebra.out_channels, 128), GramAlgebra::kMaxVSplitK));
   auto covariance = plan_dense_wgrad(layer.dtype, input, input, LeftOperand::kCentered, device);
   covariance.cycles += small_product_cycles(algebra, device);
-  const auto left =
-      gram_masks(layer.activation) ? LeftOperand::kMaskedAndStored : LeftOperand::kPlain;
+  const auto left = clamps(layer.activation) ? LeftOperand::kMaskedAndStored : LeftOperand::kPlain;
   return {algebra,
           covariance,
           plan_dense_wgrad(layer.dtype, gradient, input, left, device),

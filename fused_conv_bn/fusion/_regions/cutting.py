@@ -66,7 +66,10 @@ def _with_one_exit(
     found, stop = [], members.stop
     for index in reversed(members[:-1]):
         is_read_later = region.last_use.get(region.output_of(index), stop) >= stop
-        if is_read_later or region.members[index].escapes or size(index, stop) > most_bytes:
+        # The next layer may convolve its shortcut itself, which then takes no memory.
+        is_shortcut = region.members[index + 1].residual == region.output_of(index)
+        is_full = size(index, stop) > most_bytes and not is_shortcut
+        if is_read_later or region.members[index].escapes or is_full:
             found.append(range(index + 1, stop))
             stop = index + 1
     return [range(members.start, stop), *reversed(found)] if members else []
