@@ -155,7 +155,7 @@ def test_a_small_matrix_products_gradients_spare_the_host_a_call_to_cudnn(option
 
 @pytest.mark.parametrize(
     "channels, options, route",
-    [(960, dict(), "stored"), (1152, dict(training=False, requires_grad=()), "library")],
+    [(960, dict(), "stored"), (1280, dict(training=False, requires_grad=()), "library")],
 )
 def test_a_near_tie_goes_to_our_kernels_only_if_backward_follows(channels, options, route):
     layer = Layer(**dict(WIDENING, size=(256, channels, 7, 7), out_channels=320, **options))
