@@ -23,13 +23,14 @@ from benchmarks import (
     startup,
     thin,
     worker,
-    zoo,
 )
 from benchmarks.driver import Driver
 from benchmarks.model import CASES, COMPILE_MODES, Workload
 from benchmarks.run import Run
 from benchmarks.timing import copy_bandwidth
 from fused_conv_bn import _C
+from fused_conv_bn import _zoo as zoo
+from fused_conv_bn.__main__ import _positive
 
 SIZE = 224
 
@@ -73,12 +74,6 @@ SUITES: dict[str, Callable[[Run, argparse.Namespace], None]] = {
         run, a.model or host.DEFAULT_MODELS, a.batch or host.BATCH, a.size or host.SIZE
     ),
 }
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive integer, but got {text!r}")
-    return int(text)
 
 
 def make_parser() -> argparse.ArgumentParser:

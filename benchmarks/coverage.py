@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import fused_conv_bn
-from benchmarks import zoo
+from fused_conv_bn import _zoo as zoo
 from fused_conv_bn._runtime import dispatch
 
 _TORCHVISION = """

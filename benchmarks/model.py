@@ -6,8 +6,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import fused_conv_bn
-from benchmarks import zoo
 from benchmarks.timing import Step
+from fused_conv_bn import _zoo as zoo
 
 COMPILE_MODES = {"compile": "default", "reduce-overhead": "reduce-overhead"}
 LEARNING_RATE = 1e-4  # Small enough that thousands of steps on one batch stay finite.

@@ -1,6 +1,5 @@
 """Whole models after fuse(), beside eager PyTorch and torch.compile."""
 
-import gc
 from collections.abc import Iterator, Sequence
 from unittest import mock
 
@@ -10,8 +9,9 @@ from benchmarks.driver import Measure, Row
 from benchmarks.model import CASES, COMPILE_MODES, Instance, Workload, use_default_stream
 from benchmarks.peers import speed_up
 from benchmarks.run import Run
-from benchmarks.timing import Step, columns, kernel_spans, wall_times
+from benchmarks.timing import Step, columns, wall_times
 from benchmarks.worker import warm_up
+from fused_conv_bn._comparing.timing import kernel_spans, peak_memory
 
 DEFAULT_MODELS = ["resnet50", "mobilenet_v2", "resnet18", "efficientnet_b0"]
 DEFAULT_CASES = [name for name in CASES if name.startswith(("train", "infer"))]
@@ -38,10 +38,7 @@ def _warm(workload: Workload, form: str) -> tuple[Instance, Step]:
 
 def _peak_memory(step: Step) -> float:
     """In GiB. It counts all that the process holds, so no other model may be alive."""
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    step()
-    return torch.cuda.max_memory_allocated() / 2**30
+    return peak_memory(step) / 2**30
 
 
 def _graph_replays(step: Step) -> int:

@@ -6,7 +6,8 @@ import fused_conv_bn
 from benchmarks.driver import Row
 from benchmarks.layer import NCHW, NHWC
 from benchmarks.run import Run
-from benchmarks.timing import columns, copy_bandwidth, kernel_spans
+from benchmarks.timing import columns, copy_bandwidth
+from fused_conv_bn._comparing.timing import kernel_spans
 
 # (size in bfloat16, activation, residual). In float32 the batch is half as large.
 TENSORS = [

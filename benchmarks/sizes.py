@@ -11,7 +11,8 @@ import torch
 from benchmarks.driver import Row
 from benchmarks.model import Instance, Workload, use_default_stream
 from benchmarks.run import Run
-from benchmarks.timing import columns, wall_time
+from benchmarks.timing import columns
+from fused_conv_bn._comparing.timing import wall_time
 
 BATCH, CALLS = 2, 500
 

@@ -3,16 +3,14 @@
 import functools
 import gc
 import statistics
-import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 
 from benchmarks.driver import Row
-
-Step = Callable[[], object]
-Times = list[float]  # One for each round.
+from fused_conv_bn._comparing import timing as shared
+from fused_conv_bn._comparing.timing import Step as Step
+from fused_conv_bn._comparing.timing import Times as Times
 
 
 def columns(times: Mapping[str, Times], unit: float = 1) -> Row:
@@ -63,45 +61,11 @@ def gpu_times(step: Step, calls: int = 4, rounds: int = 5) -> Times:
     return times
 
 
-def wall_time(step: Step, calls: int) -> float:
-    """Per call in a plain loop, up to the end of the last call's GPU work."""
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        step()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1e6 / calls
-
-
 def wall_times(steps: Mapping[str, Step], turn: float, rounds: int) -> dict[str, Times]:
-    """The steps take turns of about ``turn`` microseconds, since a host's speed drifts."""
     gc.collect()
     gc.freeze()  # Or the compiler's many objects would slow down every step's collections.
-    times: dict[str, Times] = {name: [] for name in steps}
-    for _ in range(rounds):
-        for name, step in steps.items():
-            lead_in = wall_time(step, calls=2)
-            times[name].append(wall_time(step, calls=max(5, round(turn / lead_in))))
+    times = shared.wall_times(steps, turn, rounds)
     gc.unfreeze()
-    return times
-
-
-def kernel_spans(step: Step, calls: int) -> dict[str, list[float]]:
-    """Each kernel's times. One that starts early counts from the end of the one before."""
-    step()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        torch.cuda._sleep(5_000_000)  # The host gets ahead meanwhile.
-        for _ in range(calls):
-            step()
-        torch.cuda.synchronize()
-    on_gpu = (event for event in profile.events() if event.device_type.name == "CUDA")
-    events = [event for event in on_gpu if not event.is_user_annotation]
-    times, previous_end = defaultdict(list), 0.0
-    for event in sorted(events, key=lambda event: event.time_range.end):
-        span = event.time_range
-        if "spin_kernel" not in event.name:
-            times[event.name].append(span.end - max(span.start, previous_end))
-        previous_end = span.end
     return times
 
 

@@ -60,6 +60,22 @@ std::optional<int32_t> run(Launcher& launcher, uint64_t stream, const py::list& 
   return std::nullopt;
 }
 
+// As `run`, but calls `around` for each step, with its index and a function that launches it.
+std::optional<int32_t> run_stepwise(const Launcher& launcher, py::handle around, uint64_t stream,
+                                    const py::list& tensors, const py::tuple& scalars,
+                                    py::handle host) {
+  Call call = read_call(launcher, tensors, scalars);
+  if (const auto unfit = launcher.find_unfit(call)) return unfit;
+  call.stream = enter_stream(launcher.program().device, stream);
+  size_t index = 0;
+  const py::cpp_function launch([&] {
+    const py::gil_scoped_release without_gil;
+    launcher.run_step(index, call, PythonHost(launcher, host, tensors));
+  });
+  for (; index < launcher.pass().steps.size(); ++index) around(index, launch);
+  return std::nullopt;
+}
+
 // `allocate` takes a number of bytes, and returns a tensor or None.
 std::unique_ptr<Launcher> make_launcher(SharedProgram program, int32_t pass, uint64_t handle,
                                         const std::array<bool, 4>& switches, py::handle allocate) {
@@ -172,7 +188,8 @@ void bind_program(py::module_& module) {
                                }
                                return zones;
                              })
-      .def("run", run);
+      .def("run", run)
+      .def("run_stepwise", run_stepwise);
   module.def("plan", make_program);
   module.def("count_replays", [] {
     const ReplayCounts counts = count_replays();

@@ -42,6 +42,9 @@ class Launcher:
         host: Callable[..., None],
         /,
     ) -> int | None: ...
+    def run_stepwise(
+        self, around: Callable[[int, Callable[[], None]], None], /, *arguments_of_run: Any
+    ) -> int | None: ...
 
 class Program:
     decisions: list[Decision]

@@ -3,6 +3,7 @@
 from fused_conv_bn import _support
 
 with _support.checked_import():
+    from fused_conv_bn._comparing import compare
     from fused_conv_bn.functional import batch_norm, explain, forward, use_route
     from fused_conv_bn.fusion import fuse, report, unfuse
     from fused_conv_bn.modules import ConvBatchNorm2d
@@ -10,6 +11,7 @@ with _support.checked_import():
 __all__ = [
     "ConvBatchNorm2d",
     "batch_norm",
+    "compare",
     "explain",
     "forward",
     "fuse",

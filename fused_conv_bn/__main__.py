@@ -1,7 +1,9 @@
-"""``python -m fused_conv_bn``: runs one layer beside PyTorch and shows route, error and times."""
+"""``python -m fused_conv_bn``: compares one layer, or a whole model, with PyTorch."""
 
 import argparse
 import copy
+import dataclasses
+import json
 import statistics
 import time
 from collections.abc import Callable
@@ -10,13 +12,14 @@ import torch
 from torch import Tensor
 
 import fused_conv_bn
-from fused_conv_bn import _C
+from fused_conv_bn import _C, _zoo
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m fused_conv_bn",
-        description="Runs Conv2d -> BatchNorm2d -> x 2 beside eager PyTorch.",
+        description="Runs Conv2d -> BatchNorm2d -> x 2, or with --model a whole model, "
+        "beside eager PyTorch.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument
@@ -31,10 +34,43 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype",
         choices=["float32", "float16", "bfloat16"],
         default="float32",
-        help="of the input",
+        help="of the layer's input; for a model, 16 bits mean autocast",
     )
     add("--channels-last", action="store_true", help="instead of NCHW")
+    add = parser.add_argument_group("a whole model, with random weights").add_argument
+    add("--model", metavar="NAME", help=_zoo.NAMES)
+    add("--batch", type=_positive, default=32, help="images in a step")
+    add("--resolution", type=_positive, default=224, help="their height and width")
+    add("--eval", action="store_true", help="inference, instead of forward and backward")
+    add("--compile", action="store_true", help="also time torch.compile, which takes minutes")
+    add("--json", action="store_true", help="print the result's fields as JSON")
     return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, but got {text!r}")
+    return int(text)
+
+
+def _compare_model(options: argparse.Namespace, device: str) -> None:
+    torch.manual_seed(0)
+    model, sample = _zoo.create(options.model, options.resolution)
+    input = torch.randn(options.batch, *sample, device=device)
+    model.to(device).train(not options.eval)
+    if options.channels_last:
+        layout = torch.channels_last if input.dim() == 4 else torch.channels_last_3d
+        model.to(memory_format=layout)  # type: ignore[call-overload]
+        input = input.contiguous(memory_format=layout)
+    autocast = None if options.dtype == "float32" else getattr(torch, options.dtype)
+    with torch.autocast(device, autocast, enabled=autocast is not None):
+        with torch.set_grad_enabled(not options.eval):
+            result = fused_conv_bn.compare(model, (input,), compile=options.compile)
+    if options.json:  # Which has no infinity.
+        fields = json.loads(json.dumps(dataclasses.asdict(result)), parse_constant=lambda _: None)
+        print(json.dumps(fields, indent=2))
+    else:
+        print(f"\n{result}")
 
 
 def _milliseconds(function: Callable[[], Tensor], on_gpu: bool) -> float:
@@ -48,7 +84,7 @@ def _milliseconds(function: Callable[[], Tensor], on_gpu: bool) -> float:
     return statistics.median(times)
 
 
-def _compare(layer: fused_conv_bn.ConvBatchNorm2d, input: Tensor) -> None:
+def _compare_in_mode(layer: fused_conv_bn.ConvBatchNorm2d, input: Tensor) -> None:
     twin = copy.deepcopy(layer)
     conv, bn = layer.conv, layer.bn
 
@@ -74,10 +110,7 @@ def _compare(layer: fused_conv_bn.ConvBatchNorm2d, input: Tensor) -> None:
     print(f"  time   {ours:.3f} ms; eager PyTorch {theirs:.3f} ms")
 
 
-def _main() -> None:
-    parser = _parser()
-    options = parser.parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+def _describe_machine(device: str) -> None:
     print(f"build   fused_conv_bn {fused_conv_bn.__version__}, {_C.describe_build()}")
     print(f"torch   {torch.__version__}")
     if device == "cuda":
@@ -88,23 +121,38 @@ def _main() -> None:
             print("        This torch has no CUDA. To use a GPU, install a CUDA build of torch.")
         else:
             print(f"        This torch needs a GPU with a driver for CUDA {torch.version.cuda}.")
+
+
+def _compare_layer(options: argparse.Namespace, device: str) -> None:
     size = "x".join(map(str, options.input))
     print(f"layer   {size} -> {options.channels}, kernel {options.kernel}, {options.dtype}")
 
-    torch.backends.cudnn.benchmark = True
     layout = torch.channels_last if options.channels_last else torch.contiguous_format
+    layer = fused_conv_bn.ConvBatchNorm2d(
+        options.input[1], options.channels, options.kernel, 2.0,
+        stride=options.stride, padding=options.padding, device=device,
+    )  # fmt: skip
+    layer.conv.to(getattr(torch, options.dtype))
+    input = torch.rand(options.input, device=device, dtype=layer.conv.weight.dtype)
+    if input.numel() == 0:
+        raise ValueError("--input must have no size of 0")
+    with torch.no_grad():
+        for training in (True, False):
+            _compare_in_mode(layer.train(training), input.contiguous(memory_format=layout))
+
+
+def _main() -> None:
+    parser = _parser()
+    options = parser.parse_args()
+    for name in ("batch", "resolution", "eval", "compile", "json"):
+        if options.model is None and getattr(options, name) != parser.get_default(name):
+            parser.error(f"--{name} needs --model")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if not options.json:
+        _describe_machine(device)
+    torch.backends.cudnn.benchmark = True
     try:
-        layer = fused_conv_bn.ConvBatchNorm2d(
-            options.input[1], options.channels, options.kernel, 2.0,
-            stride=options.stride, padding=options.padding, device=device,
-        )  # fmt: skip
-        layer.conv.to(getattr(torch, options.dtype))
-        input = torch.rand(options.input, device=device, dtype=layer.conv.weight.dtype)
-        if input.numel() == 0:
-            parser.error("--input must have no size of 0")
-        with torch.no_grad():
-            for training in (True, False):
-                _compare(layer.train(training), input.contiguous(memory_format=layout))
+        (_compare_layer if options.model is None else _compare_model)(options, device)
     except (RuntimeError, ValueError) as error:
         parser.error(str(error))
 

@@ -15,6 +15,8 @@ from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.utils._device import DeviceContext
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 # Before 2.8 the compiler cannot trace every guard, nor be told from a strict torch.export.
 COMPILER_REACHES_KERNELS = torch.__version__ >= "2.8"
@@ -28,6 +30,10 @@ are_functorch_transforms_active = torch._C._are_functorch_transforms_active
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 count_function_modes = torch._C._len_torch_function_stack
 has_storage = torch._C._has_storage
+is_profiler_enabled = torch._C._autograd._profiler_enabled
+# Unlike record_function's, its range owns the kernels that are launched in it, as an operator does.
+profiler_range = torch._C._profiler._RecordFunctionFast
+keep_gpu_busy = torch.cuda._sleep  # For so many cycles.
 increment_versions = torch._C._increment_version
 _get_fp32_precision = getattr(torch._C, "_get_fp32_precision_getter", None)
 jit_tracing_state = getattr(torch._C, "_get_tracing_state", lambda: None)  # It is going away.
@@ -71,6 +77,19 @@ def allows_tf32_convolutions() -> bool:
     if _get_fp32_precision is None:
         return torch._C._get_cudnn_allow_tf32()
     return bool(_get_fp32_precision("cuda", "conv") == "tf32")
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """In convolutions. The older switch would also set that of recurrent layers."""
+    cudnn: Any = torch.backends.cudnn
+    newer = _get_fp32_precision and (cudnn.conv, "fp32_precision", "tf32", "ieee")
+    owner, name, on, off = newer or (cudnn, "allow_tf32", True, False)
+    with contextlib.ExitStack() as stack:
+        if allows_tf32_convolutions():
+            setattr(owner, name, off)
+            stack.callback(setattr, owner, name, on)
+        yield
 
 
 def cudnn_switches() -> tuple[bool, bool, bool, bool]:

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from fused_conv_bn import _activations, _module_state, functional
+from fused_conv_bn._call import Call
 from fused_conv_bn._reference import activations
 from fused_conv_bn._reference.forward import finish
+from fused_conv_bn._runtime import dispatch
 from fused_conv_bn._torch_compat import has_global_hooks
 
 __all__ = ["ConvBatchNorm2d"]
@@ -101,27 +103,13 @@ class ConvBatchNorm2d(nn.Module):
         running_mean, running_var, counter, training, momentum = _module_state.batch_norm_state(bn)
         weight, bias = _module_state.weight_and_bias(conv)
         bn_weight, bn_bias = _module_state.weight_and_bias(bn)
-        return functional.forward(
-            input,
-            weight,
-            bias,
-            bn_weight,
-            bn_bias,
-            running_mean,
-            running_var,
-            bn.eps,
-            self.scaling_factor,
-            training,
-            momentum,
-            stride=conv.stride,
-            padding=padding,
-            dilation=conv.dilation,
-            groups=conv.groups,
-            activation=self.activation,
-            residual=residual,
-            residual_after_activation=self.residual_after_activation,
-            num_batches_tracked=counter,
-        )
+        return dispatch.run_for(
+            bn,
+            Call(input, functional._required(weight), bias, bn_weight, bn_bias, running_mean,
+                 running_var, bn.eps, self.scaling_factor, training, momentum, conv.stride, padding,
+                 conv.dilation, conv.groups, _activations.parse(self.activation), residual,
+                 self.residual_after_activation, counter, None),
+        )  # fmt: skip
 
     def _obstacle(self) -> str | None:
         """Why the children must be called."""

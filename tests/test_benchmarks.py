@@ -22,11 +22,11 @@ from benchmarks import (
     startup,
     thin,
     timing,
-    zoo,
 )
 from benchmarks.layer import Layer
 from benchmarks.model import CASES, Instance, Workload
 from benchmarks.peers import speed_up
+from fused_conv_bn import _zoo as zoo
 from tests.models import package
 
 TINY = "tests.tiny_model:create"

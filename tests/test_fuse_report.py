@@ -1,5 +1,8 @@
 """What report() says."""
 
+import inspect
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -79,6 +82,62 @@ def test_it_says_what_was_skipped_and_why(make, fused, why):
 def test_a_norm_that_is_left_alone_stands_under_its_parent():
     (row,) = report(fuse(nn.Sequential(block(branching)))).rows
     assert (row.block, row.norm) == ("0", "bn")
+
+
+def counting(self, x):
+    global calls
+    calls = 1
+    return self.bn(self.conv(x))
+
+
+@pytest.mark.parametrize("forward, offset", [(branching, 1), (counting, 0)])
+def test_it_gives_the_line_at_which_the_trace_stopped(forward, offset):
+    (row,) = report(fuse(block(forward))).rows
+    assert row.skipped.endswith(f" ({__file__}:{inspect.getsourcelines(forward)[1] + offset})")
+
+
+def volumes():
+    return nn.Sequential(nn.Conv3d(3, 8, 1), nn.BatchNorm3d(8), nn.ReLU())
+
+
+def with_a_head():
+    head = nn.Flatten(), nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU()
+    return nn.Sequential(conv(), norm(), *head)
+
+
+@pytest.mark.parametrize("synchronized", [False, True])
+@pytest.mark.parametrize("make, fused", [(volumes, [""]), (with_a_head, ["conv + norm", ""])])
+def test_a_batch_norm_of_another_rank_is_counted_and_not_fused(make, fused, synchronized):
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(make()) if synchronized else make()
+    rows = report(fuse(model)).rows
+    assert [row.fused for row in rows] == fused and "not 4D" in rows[-1].skipped
+
+
+def test_it_names_the_norms_that_are_not_covered():
+    model = nn.Sequential(nn.GroupNorm(1, 4), nn.InstanceNorm2d(4), nn.InstanceNorm2d(4))
+    assert report(model).notes[1:] == [
+        "GroupNorm is not covered, and runs as in PyTorch. The model has 1.",
+        "InstanceNorm2d is not covered, and runs as in PyTorch. The model has 2.",
+    ]
+
+
+@pytest.mark.parametrize(
+    "make, warns",
+    [
+        (lambda: nn.Linear(1, 1), True),
+        (lambda: block(branching), True),
+        (lambda: nn.SyncBatchNorm.convert_sync_batchnorm(volumes()), True),
+        (with_a_head, False),
+        (lambda: ConvBatchNorm2d(1, 1, 1), False),
+    ],
+)
+def test_fuse_warns_if_it_fuses_nothing(make, warns):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fuse(make())
+    assert [each.filename for each in caught if "nothing" in str(each.message)] == [
+        __file__
+    ] * warns
 
 
 def test_a_model_without_batch_norm():

@@ -43,6 +43,11 @@ class Launcher {
 
   void run(const Call& call, const Host& host);
 
+  // In place of `run`, for each step in turn. Nothing is replayed.
+  void run_step(int32_t index, const Call& call, const Host& host) const {
+    launch(index, index + 1, call.stream, call, &host);
+  }
+
  private:
   // Consecutive steps that may be replayed, and the addresses that they depend on.
   struct Range {

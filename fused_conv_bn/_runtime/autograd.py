@@ -10,7 +10,7 @@ from fused_conv_bn._checks import PLAIN_TYPES
 from fused_conv_bn._graph import Scalars
 from fused_conv_bn._layout import conform, empty
 from fused_conv_bn._reference import backward as reference
-from fused_conv_bn._runtime import execute, host_steps, operators
+from fused_conv_bn._runtime import execute, host_steps, operators, profiling
 from fused_conv_bn._runtime.gate import kernels_can_differentiate
 from fused_conv_bn._runtime.program import Program
 from fused_conv_bn._torch_compat import (
@@ -73,12 +73,15 @@ class FusedRegion(torch.autograd.Function):
         output = execute.forward(program, arguments, scalars, group, arena)
         ctx.save_for_backward(program.stamp, arena, *program.pick_saved(arguments))
         ctx.call = program, scalars, group
+        ctx.names = profiling.current_names() if profiling.is_on() else ()
         ctx.histories = program.pick_held(arguments), links
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         if not torch.compiler.is_dynamo_compiling():
+            if ctx.names:
+                return profiling.named(ctx.names, _backward, ctx, grad_output)
             return _backward(ctx, grad_output)
         program, scalars, _ = ctx.call  # Compiled autograd is tracing.
         if program.is_synchronized:

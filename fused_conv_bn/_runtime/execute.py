@@ -4,7 +4,7 @@ Everything is allocated before the first launch. The program's GPU must be the c
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fused_conv_bn._graph import Scalars
 from fused_conv_bn._layout import Layout, bytes_layout, conform, copied, empty
-from fused_conv_bn._runtime import host_steps, red_zones
+from fused_conv_bn._runtime import host_steps, profiling, red_zones
 from fused_conv_bn._runtime.program import BACKWARD, FORWARD, UNMASK, Program
 from fused_conv_bn._torch_compat import carve, cudnn_switches, current_stream, increment_versions
 
@@ -97,7 +97,10 @@ def _launch(
     if program.target.red_zones:
         red_zones.poison(*tensors[: 2 if which == FORWARD else 1])
     host = functools.partial(host_steps.run, program.graph, group)
-    while (unfit := launcher.run(stream, tensors, scalars, host)) is not None:
+    run: Callable[..., int | None] = launcher.run
+    if profiling.is_on():
+        run = functools.partial(profiling.run, program, which, launcher)
+    while (unfit := run(stream, tensors, scalars, host)) is not None:
         tensors[unfit] = copied(tensors[unfit], Layout.of(tensors[unfit]))
     if program.target.red_zones:
         red_zones.check(launcher, tensors)

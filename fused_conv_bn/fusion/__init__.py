@@ -5,11 +5,14 @@ chains in it, and ``_codegen`` writes a new forward that checks the guards and c
 ``_blocks`` picks among such forwards, and ``_binding`` attaches the result to the module.
 """
 
+import warnings
 from typing import TypeVar
 
 from torch import nn
 
+from fused_conv_bn._runtime import profiling
 from fused_conv_bn.fusion import _binding, _blocks, _report
+from fused_conv_bn.modules import ConvBatchNorm2d
 
 __all__ = ["fuse", "report", "unfuse"]
 
@@ -20,7 +23,8 @@ def fuse(model: _Model) -> _Model:
     """Runs each BatchNorm as one layer with the convolution, scale, add and activation around it.
 
     It works in place and returns the model, whose classes, parameters and ``state_dict`` stay as
-    they were. What cannot be proven safe is left alone, and :func:`report` says why.
+    they were. What cannot be proven safe is left alone, and :func:`report` says why. If that is
+    everything, it warns.
 
     Example:
         >>> import torch
@@ -28,13 +32,28 @@ def fuse(model: _Model) -> _Model:
         >>> model(torch.randn(8, 3, 32, 32)).shape
         torch.Size([8, 16, 30, 30])
     """
-    modules = list(_checked(model).modules())
+    _fuse(_checked(model))
+    if not (any(map(_is_fused, model.modules())) and _report.may_have_images(model)):
+        warnings.warn(
+            f"fuse() found nothing to fuse in this {type(model).__name__}. "
+            "print(fused_conv_bn.report(model)) says why.",
+            stacklevel=2,
+        )
+    return model
+
+
+def _is_fused(module: nn.Module) -> bool:
+    return bool(_binding.fused_methods(module)) or isinstance(module, ConvBatchNorm2d)
+
+
+def _fuse(model: nn.Module) -> None:
+    modules = list(model.modules())
     modes = {module.training for module in modules}
     for module in modules:
         _binding.mark_unfused(module, False)
     for module in reversed(_blocks.holding_norms(modules)):
         _blocks.fuse_block(module, modes)
-    return model
+    profiling.name_modules(model)
 
 
 def unfuse(model: _Model) -> _Model:

@@ -72,7 +72,8 @@ def run(recipe: Recipe, conv: Any, norm: Any, input: Any, residual: Any = None) 
     scale: float | Tensor = recipe.scale
     if recipe.stochastic_depth is not None:
         scale = drawn_scale(recipe, source, source.shape[0], output_dtype(source, conv))
-    output = dispatch.run(
+    output = dispatch.run_for(
+        norm,
         Call(input, weight, bias, bn_weight, bn_bias, mean, variance, eps, scale, training,
              momentum, stride, padding, dilation, groups, recipe.activation, residual,
              recipe.residual_after_activation, counter, group)

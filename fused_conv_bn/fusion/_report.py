@@ -1,16 +1,27 @@
 """The table of what is fused in a model, and what is not."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
+from fused_conv_bn import _tables
 from fused_conv_bn._torch_compat import has_global_hooks
-from fused_conv_bn.fusion import _binding, _blocks
+from fused_conv_bn.fusion import _binding, _blocks, _known
 from fused_conv_bn.fusion._matching import Chain, Match
 from fused_conv_bn.fusion._tracer.nodes import Role
 from fused_conv_bn.modules import ConvBatchNorm2d
+
+# What fuse() does not take, though a user might expect it to.
+_OTHER_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm3d, nn.LazyBatchNorm1d, nn.LazyBatchNorm3d)
+_OTHER_NORMS = (nn.GroupNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+# Their results are no batches of images.
+_OTHER_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose3d)
+_OTHER_FUNCTIONS = (F.linear, F.conv1d, F.conv3d, F.conv_transpose1d, F.conv_transpose3d)
+_NOT_4D = "its input is not 4D, and only 2D layers are fused"
 
 
 class Row(NamedTuple):
@@ -28,10 +39,7 @@ class Report:
 
     def __repr__(self) -> str:
         header = Row("block", "BatchNorm", "fused", "skipped, and why")
-        widths = [max(map(len, column)) for column in zip(header, *self.rows, strict=True)]
-        rule = ["-" * width for width in (*widths[:-1], len(header.skipped))]
-        table = ["  ".join(map(str.ljust, row, widths)) for row in (header, rule, *self.rows)]
-        return "\n".join([*map(str.rstrip, table), "", *self.notes])
+        return "\n".join([*_tables.lines(header, self.rows), "", *self.notes])
 
 
 class _Sighting(NamedTuple):
@@ -61,12 +69,37 @@ def make_report(model: nn.Module) -> Report:
             for callee, remark in _unseen_children(analysis):
                 obstacles.setdefault(_join(path, callee), remark)
 
-    rows = [
-        _row(path, modules, sightings.get(id(module), []), obstacles)
-        for path, module in modules.items()
-        if _blocks.is_norm(module)
-    ]
+    has_images = may_have_images(model)
+    rows = []
+    for path, module in modules.items():
+        seen = sightings.get(id(module), [])
+        if _is_for_other_ranks(module, seen, has_images):
+            block, _, name = path.rpartition(".")
+            rows.append(Row(block or "(model)", name, "", _NOT_4D))
+        elif _blocks.is_norm(module):
+            rows.append(_row(path, modules, seen, obstacles))
     return Report(rows, list(_notes(model, rows)))
+
+
+def may_have_images(model: nn.Module) -> bool:
+    def has(kinds: tuple[type, ...]) -> bool:
+        return any(isinstance(module, kinds) for module in model.modules())
+
+    return has((nn.Conv2d, nn.ConvTranspose2d)) or not has(_OTHER_LAYERS)
+
+
+def _is_for_other_ranks(module: nn.Module, sightings: list[_Sighting], has_images: bool) -> bool:
+    """A SyncBatchNorm takes any rank, which only the layers around it tell."""
+    if not isinstance(module, nn.SyncBatchNorm):
+        return isinstance(module, _OTHER_BATCH_NORMS)
+    chains = [each.match.chain for each in sightings]
+    if any(chain.convolution for chain in chains):
+        return False
+    writers = [_known.callee_of(chain.norm.inputs[0]) for chain in chains]
+    return not has_images or any(
+        issubclass(each, _OTHER_LAYERS) if isinstance(each, type) else each in _OTHER_FUNCTIONS
+        for each in writers
+    )
 
 
 def _obstacle(module: nn.Module, method: str, analysis: _blocks.Analysis) -> str | None:
@@ -97,6 +130,8 @@ def _row(
     parent, _, name = path.rpartition(".")
     if path and type(modules[parent]) is ConvBatchNorm2d:
         return Row(parent or "(model)", name, *_of_our_layer(modules[parent]))
+    if isinstance(modules[path], nn.LazyBatchNorm2d):
+        return Row(parent or "(model)", name, "", "it is lazy: call the model once, then fuse()")
     block, fused, skipped = parent, "", []
     if sightings:
         # The innermost block that holds the longest chain; the outermost one saw the most.
@@ -108,7 +143,7 @@ def _row(
         skipped = list(widest.match.skipped.values())
         fused = " + ".join(_parts(chain)) if chain.fuses else ""
         if chain.convolution or not widest.match.chain.nodes[0].inputs[0].is_argument:
-            return Row(block or "(model)", name, fused, "; ".join(skipped))
+            return _finished_row(block, name, fused, skipped)
     # Nothing is known of its input, so say what kept the trace from seeing that.
     steps = path.split(".")
     for depth in range(len(steps), -1, -1):
@@ -116,9 +151,14 @@ def _row(
         if ancestor in obstacles:
             skipped.append(f"{ancestor or 'the model'}: {obstacles[ancestor]}")
             break
-    if not fused and not skipped:
-        skipped.append("no convolution or activation is next to it")
-    return Row(block or "(model)", name, fused, "; ".join(skipped))
+    return _finished_row(block, name, fused, skipped)
+
+
+def _finished_row(block: str, name: str, fused: str, skipped: list[str]) -> Row:
+    reasons = "; ".join(filter(None, skipped))
+    if not fused and not reasons:
+        reasons = "no convolution or activation is next to it"
+    return Row(block or "(model)", name, fused, reasons)
 
 
 def _of_our_layer(layer: Any) -> tuple[str, str]:
@@ -142,10 +182,19 @@ def _parts(chain: Chain) -> Iterator[str]:
     yield from ending
 
 
+def uncovered_norms(model: nn.Module) -> Iterator[str]:
+    counts = Counter(
+        kind.__name__ for each in model.modules() for kind in _OTHER_NORMS if isinstance(each, kind)
+    )
+    for name, count in counts.items():
+        yield f"{name} is not covered, and runs as in PyTorch. The model has {count}."
+
+
 def _notes(model: nn.Module, rows: list[Row]) -> Iterator[str]:
     fused = [row.fused for row in rows if row.fused]
     paired = sum(parts.startswith("conv") for parts in fused)
     yield f"{len(fused)} of {len(rows)} BatchNorms are fused, {paired} with their convolution."
+    yield from uncovered_norms(model)
     if not fused:
         return
     if has_global_hooks():

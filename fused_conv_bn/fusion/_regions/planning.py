@@ -9,7 +9,7 @@ from torch import Tensor
 from fused_conv_bn import _graph
 from fused_conv_bn._graph import Graph, Layer, Scalars, Value
 from fused_conv_bn._layout import dense_layout
-from fused_conv_bn._runtime import autograd, gate
+from fused_conv_bn._runtime import autograd, gate, profiling
 from fused_conv_bn._runtime.cache import SignatureCache
 from fused_conv_bn._runtime.program import Obstacle, Program
 from fused_conv_bn._torch_compat import allows_tf32_convolutions, is_cudnn_enabled
@@ -25,6 +25,7 @@ class Segment:
     ) -> None:
         self.program, self._first_input = program, region.members[members.start].input
         self.dying = dying(region, members)
+        self._named_after = [region.members[index].named_after for index in members]
         self._scalars = [
             (each.scalars, region.momentum_index.get(each.momentum_of)) for each in described
         ]
@@ -39,7 +40,7 @@ class Segment:
             if isinstance(each.node, Layer) and each.node.sample_scale is not None
         ]
 
-    def run(self, values: list[Any], momenta: tuple[Any, ...]) -> Tensor:
+    def run(self, modules: Sequence[Any], values: list[Any], momenta: tuple[Any, ...]) -> Tensor:
         known, scalars = self._latest
         if known != momenta:
             scalars = tuple(
@@ -49,7 +50,11 @@ class Segment:
         for id, recipe, layout in self._draws:
             like = values[self._first_input]
             values[id] = _layer.drawn_scale(recipe, like, layout.shape[0], layout.dtype)
-        return autograd.run(self.program, self.program.pick_arguments(values), scalars)
+        call = self.program, self.program.pick_arguments(values), scalars
+        if profiling.is_on():
+            names = profiling.names_of([modules[place] for place in self._named_after])
+            return profiling.named(names, autograd.run, *call)
+        return autograd.run(*call)
 
 
 def dying(region: Region, members: range) -> list[int]:

@@ -33,6 +33,11 @@ class Member(NamedTuple):
     escapes: bool  # Code outside the region uses its output.
     needs_no_grad: bool = False
 
+    @property
+    def named_after(self) -> int:
+        """The place of its last module, which for a chain is the BatchNorm."""
+        return next(place for place in reversed(self.modules) if place is not None)
+
 
 class Region:
     """Equal blocks, and a model's copies, share one. So it holds nothing of any module.

@@ -37,7 +37,7 @@ class Cursor:
         segment = self._stretch.segments.get(index)
         if segment is None:
             return None if index == self._stretch.stop else True
-        output = segment.run(self._values, self._momenta)
+        output = segment.run(self._modules, self._values, self._momenta)
         self._store(index, output, segment.dying)
         return output
 
@@ -45,7 +45,7 @@ class Cursor:
         """In place of ``take``, if the cursor is complete. Returns the outputs that escape."""
         escaping = []
         for index, segment in self._stretch.segments.items():
-            output = segment.run(self._values, self._momenta)
+            output = segment.run(self._modules, self._values, self._momenta)
             self._store(index, output, segment.dying)
             if self._region.members[index].escapes:
                 escaping.append(output)
@@ -90,5 +90,5 @@ def begin(
         outline, inputs + tensors, Stretch, region, 0, modules, values
     )
     if stretch.whole is not None:
-        return stretch.whole.run(values, momenta)
+        return stretch.whole.run(modules, values, momenta)
     return Cursor(region, modules, values, momenta, stretch)

@@ -6,10 +6,12 @@ function that cannot be traced is recorded as one call, and so is every call aft
 """
 
 import operator
+import os
+import traceback
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from types import FunctionType, GeneratorType
+from types import CodeType, FunctionType, GeneratorType
 from typing import Any
 
 import torch
@@ -58,6 +60,9 @@ _DEFERRED = (FunctionType, GeneratorType)
 _DEEPEST_CHILD = 12
 # The parts of PyTorch whose Python the trace looks into.
 _TRACED_PACKAGES = ("torch.nn.modules.", "torch.nn.utils.parametrize")
+_OTHERS_FILES = tuple(
+    os.path.dirname(each.__file__ or "") + os.sep for each in (torch, _module_state)
+)
 _Arguments = tuple[Any, ...]
 _Keywords = dict[str, Any]
 
@@ -96,6 +101,24 @@ def trace(
 
 
 def describe(error: BaseException, subject: str = "its forward") -> str:
+    """With the line of the model's code at which the trace stopped."""
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [(frame.f_code.co_filename, line) for frame, line in frames]
+    if isinstance(error, _Refused):
+        lines.append((error.code.co_filename, error.code.co_firstlineno))
+    places = [f" ({file}:{line})" for file, line in lines if not file.startswith(_OTHERS_FILES)]
+    return _reason(error, subject) + "".join(places[-1:])
+
+
+class _Refused(Untraceable):
+    """For what a function's code holds, before any of it has run."""
+
+    def __init__(self, reason: str, code: CodeType) -> None:
+        super().__init__(reason)
+        self.code = code
+
+
+def _reason(error: BaseException, subject: str) -> str:
     if isinstance(error, Exhausted):
         return f"{subject} runs too many lines to be traced"
     if isinstance(error, NameError) and "free variable" in str(error):  # See Reader.turn_late.
@@ -375,7 +398,7 @@ class Tracer:
         code = function.__code__
         findings = bytecode.screen(code, code.co_freevars)
         if findings.obstacle:
-            raise Untraceable(findings.obstacle)
+            raise _Refused(findings.obstacle, code)
         is_pytorchs = origin(function).startswith("torch.")  # Its loops are over children.
         self.budget.enter(findings.may_loop and not is_pytorchs)
         if not is_pytorchs:  # Notebooks reload code in place.
