@@ -30,7 +30,6 @@ from benchmarks.run import Run
 from benchmarks.timing import copy_bandwidth
 from fused_conv_bn import _C
 from fused_conv_bn import _zoo as zoo
-from fused_conv_bn.__main__ import _positive
 
 SIZE = 224
 
@@ -81,11 +80,11 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("suite", choices=list(SUITES), nargs="+")
     parser.add_argument("--json", type=Path, help="write the rows here, for benchmarks.publish")
     parser.add_argument(
-        "--jobs", type=_positive, default=1, metavar="N",
+        "--jobs", type=zoo.positive, default=1, metavar="N",
         help="compile N rows side by side, then time each alone; give each 3 cores (default: 1)",
     )  # fmt: skip
     parser.add_argument(
-        "--timeout", type=_positive, default=900, metavar="SECONDS",
+        "--timeout", type=zoo.positive, default=900, metavar="SECONDS",
         help="give up on a row that takes longer to compile, or to time (default: 900)",
     )  # fmt: skip
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
@@ -96,9 +95,11 @@ def make_parser() -> argparse.ArgumentParser:
         "--case", action="append", choices=list(CASES),
         help="(default in models: every train and infer case)",
     )  # fmt: skip
-    group.add_argument("--batch", type=_positive, help="(default: the case's or the suite's own)")
     group.add_argument(
-        "--size", type=_positive, help=f"in pixels (default: {SIZE}, and {host.SIZE} in host)"
+        "--batch", type=zoo.positive, help="(default: the case's or the suite's own)"
+    )
+    group.add_argument(
+        "--size", type=zoo.positive, help=f"in pixels (default: {SIZE}, and {host.SIZE} in host)"
     )
     group.add_argument(
         "--peer", action="append", choices=list(COMPILE_MODES),

@@ -39,18 +39,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--channels-last", action="store_true", help="instead of NCHW")
     add = parser.add_argument_group("a whole model, with random weights").add_argument
     add("--model", metavar="NAME", help=_zoo.NAMES)
-    add("--batch", type=_positive, default=32, help="images in a step")
-    add("--resolution", type=_positive, default=224, help="their height and width")
+    add("--batch", type=_zoo.positive, default=32, help="images in a step")
+    add("--resolution", type=_zoo.positive, default=224, help="their height and width")
     add("--eval", action="store_true", help="inference, instead of forward and backward")
     add("--compile", action="store_true", help="also time torch.compile, which takes minutes")
     add("--json", action="store_true", help="print the result's fields as JSON")
     return parser
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive integer, but got {text!r}")
-    return int(text)
 
 
 def _compare_model(options: argparse.Namespace, device: str) -> None:

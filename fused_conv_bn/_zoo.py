@@ -1,5 +1,6 @@
-"""Makes a model from its name, with random weights. Nothing is downloaded."""
+"""For command lines: makes a model from its name, with random weights. Nothing is downloaded."""
 
+import argparse
 import importlib
 import pkgutil
 from typing import Any
@@ -8,6 +9,12 @@ from torch import nn
 
 NAMES = "a torchvision or timm name, timm/NAME, ultralytics/NAME, or MODULE:FUNCTION that makes one"
 VIDEO_FRAMES = 16
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, but got {text!r}")
+    return int(text)
 
 
 def _create(name: str) -> tuple[Any, tuple[int, ...]]:

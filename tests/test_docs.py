@@ -1,16 +1,21 @@
 """The manual: its examples run, on the GPU where there is one, and its links lead somewhere."""
 
 import functools
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests import models
 from tests.torchrun import torchrun
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+RECIPES = "docs/recipes.md"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 
@@ -36,7 +41,30 @@ def examples(page):
     return [code for code in blocks(page, "python") if not is_script(code)]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
+CHECK_RECIPE = """
+import sys
+from tests.models import fused_layers
+
+with fused_layers() as layers:
+    exec(sys.argv[1], {"__name__": "__main__"})
+assert layers, "no fused layer ran"
+"""
+
+
+@models.devices
+@pytest.mark.parametrize("library", ["timm", "accelerate", "lightning"])
+def test_a_recipe_trains_through_fused_layers(library, device, tmp_path):
+    """Each has a process, since these libraries keep global state."""
+    if device != DEVICE:
+        pytest.skip("the recipe picks the device")
+    models.package(library)
+    (code,) = (each for each in examples(RECIPES) if re.search(rf"(import|from) {library}", each))
+    script = [sys.executable, "-c", CHECK_RECIPE, code]
+    paths = os.pathsep.join(map(os.path.abspath, sys.path))
+    subprocess.run(script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": paths}, check=True)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page != RECIPES])
 def test_a_pages_examples_run_in_their_order(page, monkeypatch):
     torch.compiler.reset()
     if DEVICE == "cpu":  # There Inductor would only compile C++ for PyTorch's own operators.

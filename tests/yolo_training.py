@@ -61,7 +61,7 @@ def train(folder, name, callback=None):
 if __name__ == "__main__":
     torch.backends.cudnn.allow_tf32 = False
     folder, manual = Path(sys.argv[1]), {"fused_conv_bn": fused_conv_bn}
-    exec(next(code for code in examples("docs/models.md") if "def fuse_trainer" in code), manual)
+    exec(next(code for code in examples("docs/recipes.md") if "def fuse_trainer" in code), manual)
     write_data(folder)
     runs = {
         "plain": train(folder, "plain"),

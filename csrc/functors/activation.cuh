@@ -94,6 +94,7 @@ __device__ __forceinline__ void with_masking_activation(const Normalization& nor
 // Calls `function` with the activation.
 template <class Function>
 __device__ __forceinline__ void with_activation(const Normalization& norm, Function function) {
+  static_assert(static_cast<int>(Activation::kCount) == 8, "each activation needs a branch here");
   if (norm.activation == Activation::kNone) {
     function(Identity{});
   } else if (norm.activation <= Activation::kLeakyRelu) {

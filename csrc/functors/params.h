@@ -14,6 +14,7 @@ enum class Activation : int32_t {
   kHardswish,
   kGelu,
   kGeluTanh,
+  kCount,
 };
 
 FCB_HOST_DEVICE constexpr bool clamps(Activation activation) {

@@ -11,6 +11,7 @@ namespace fcb {
 inline constexpr std::array kDTypeNames{"float32", "float16", "bfloat16"};
 inline constexpr std::array kActivationNames{"none", "relu",      "relu6", "leaky_relu",
                                              "silu", "hardswish", "gelu",  "gelu_tanh"};
+static_assert(kActivationNames.size() == static_cast<size_t>(Activation::kCount));
 
 template <class Enum, size_t kCount>
 Enum named(const std::array<const char*, kCount>& names, const std::string& name) {
