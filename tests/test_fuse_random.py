@@ -203,7 +203,9 @@ def test_random_forwards(device):
         namespace = {"torch": torch, "F": F, "GAIN": 0.7, "squash": torch.tanh, "Squash": Squash}
         exec(source, namespace)
         kind = type("Generated", (Generated,), {"forward": namespace["forward"]})
-        fused, plain = twins(kind(seed), device)
+        model = kind(seed)
+        model.pruned.weight = model.pruned.weight.to(device)  # No parameter, so `to` leaves it.
+        fused, plain = twins(model, device)
         inputs = [torch.randn(n, WIDTH, size, size, device=device) for n, size in SIZES]
         with fused_layers() as layers:
             ours = outcomes(fused, namespace, inputs, seed)

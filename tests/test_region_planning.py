@@ -13,7 +13,7 @@ from fused_conv_bn._activations import Activation
 from fused_conv_bn._runtime import autograd, cache, gate
 from fused_conv_bn._runtime.program import BACKWARD, FORWARD
 from fused_conv_bn.fusion._layer import Recipe
-from fused_conv_bn.fusion._regions import running
+from fused_conv_bn.fusion._regions import cutting, running
 from fused_conv_bn.fusion._regions.describing import Describer
 from fused_conv_bn.fusion._regions.region import Member, Region
 from tests.models import step_names
@@ -210,7 +210,8 @@ def test_forwards_scratch_is_little_more_than_what_is_alive_at_once(skip, alive,
 @pytest.mark.parametrize("skip, alive", [(None, 2), (3, 3)])
 def test_backwards_is_too(skip, alive, described_gpu):
     input = images((16, 64, 32, 32))
-    Chain([layer()] * 9, skip)(input)
+    with mock.patch.multiple(cutting, _LEAST_BYTES=1 << 30, _LEAST_MEMBERS=9):  # One segment.
+        Chain([layer()] * 9, skip)(input)
     (program,) = described_gpu
     assert launcher_of(program, BACKWARD).scratch_bytes <= (alive + 0.5) * input.nbytes
 

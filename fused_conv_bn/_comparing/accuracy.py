@@ -38,6 +38,9 @@ class Checked(NamedTuple):
 
 
 def check(work: Work) -> Checked:
+    if torch.is_grad_enabled():
+        # Gives autograd's thread its CUDA context. cuBLAS warns if it is the first to run there.
+        torch.ones((), device=work.device, requires_grad=True).square().backward()
     plain, fused = _run(work, "plain"), _run(work, "fused")
     eps = torch.finfo(work.autocast or work.dtype).eps
     if work.dtype == torch.float32 and work.device.type == "cuda" and allows_tf32_convolutions():
@@ -101,7 +104,13 @@ def _run(work: Work, name: str, dtype: torch.dtype | None = None) -> _Results:
     for module in form.model.modules():
         if isinstance(module, _DROPOUTS):
             module.eval()
-    with keeping_random_state(work.device), without_tf32() if dtype else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(keeping_random_state(work.device))
+        if dtype:  # Nothing else runs in this dtype, so cuDNN's search would be time lost.
+            stack.enter_context(without_tf32())
+            cudnn = torch.backends.cudnn
+            stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+            cudnn.benchmark = False
         outputs = form.step()
     results: _Results = {
         "outputs": [output.detach() for output in outputs if output.is_floating_point()],
