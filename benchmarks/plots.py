@@ -10,6 +10,8 @@ from matplotlib.figure import Figure
 
 from benchmarks import results
 from benchmarks.driver import Row
+from benchmarks.model import CASES
+from benchmarks.page import was_compiled
 from benchmarks.results import Table, rows_of, select
 
 # For each column of times: its name in a legend, its column of memory, and its colour.
@@ -19,6 +21,8 @@ FORMS = {
     "reduce-overhead": ("its reduce-overhead mode", "", "#d55e00"),
     "ours": ("fuse(model)", "our GiB", "#0072b2"),
 }
+# Whether rows are an earlier build's, their name in a legend, and their colour.
+BUILDS = [(False, "fuse(model)", "#0072b2"), (True, "an earlier build of it", "#8fc1de")]
 
 
 def _bars(axes: Any, title: str, rows: list[Row], names: list[str], memory: bool) -> None:
@@ -37,7 +41,47 @@ def _bars(axes: Any, title: str, rows: list[Row], names: list[str], memory: bool
     axes.set_title(title, fontsize=10)
 
 
-def draw_models(rows: list[Row]) -> Figure:
+def _describe(row: Row) -> str:
+    setting = CASES[row["case"]]
+    work = "SGD step" if setting.optimizer else "training" if setting.training else "inference"
+    dtype = str(setting.autocast or setting.weights).removeprefix("torch.")
+    layout = "channels_last" if setting.channels_last else "NCHW"
+    return f"{row['model']}, batch {row['batch']}, {work}, {dtype}, {layout}"
+
+
+def draw_overview(tables: list[Table]) -> Figure | None:
+    """A bar for each row that has a compiled peer."""
+    rows = [(table, row) for table in tables for row in table.rows if was_compiled(row)]
+    if not rows:
+        return None
+    rows.sort(key=lambda each: (each[1]["batch"] >= 256, not CASES[each[1]["case"]].training))
+    figure = Figure((9, 1.2 + 0.22 * len(rows)), layout="constrained")
+    titles = {
+        "speed-up": "speed over the fastest of\neager and torch.compile",
+        "memory ratio": "peak memory\nover eager's",
+    }
+    panels = figure.subplots(1, 2, sharey=True, width_ratios=(2, 1))
+    for axes, (column, title) in zip(panels, titles.items(), strict=True):
+        for is_earlier, label, colour in BUILDS:
+            values = {
+                place: row[column]
+                for place, (table, row) in enumerate(rows)
+                if table.earlier_build == is_earlier
+            }
+            if values:
+                bars = axes.barh(list(values), list(values.values()), color=colour, label=label)
+                backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+                axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8, bbox=backing)
+        axes.axvline(1, color="#444444", linewidth=0.8)
+        axes.set_yticks(range(len(rows)), [_describe(row) for _, row in rows])
+        axes.yaxis.set_inverted(True)
+        axes.margins(x=0.15, y=0.02)
+        axes.set_title(title, fontsize=10)
+    return figure
+
+
+def draw_models(tables: list[Table]) -> Figure:
+    rows = rows_of(tables)
     train, infer = ([row for row in rows if row["case"] == case] for case in ("train", "infer"))
     if not train or not infer:
         raise SystemExit("The plot of the models needs their train and infer cases.")
@@ -56,7 +100,8 @@ def draw_models(rows: list[Row]) -> Figure:
     return figure
 
 
-def draw_batches(rows: list[Row]) -> Figure:
+def draw_batches(tables: list[Table]) -> Figure:
+    rows = rows_of(tables)
     name = rows[0]["model"]
     rows = sorted((row for row in rows if row["model"] == name), key=lambda row: row["batch"])
     figure, batches = Figure((9, 3.2), layout="constrained"), [row["batch"] for row in rows]
@@ -72,7 +117,13 @@ def draw_batches(rows: list[Row]) -> Figure:
     return figure
 
 
-PLOTS: dict[str, Callable[[list[Row]], Figure]] = {"models": draw_models, "batches": draw_batches}
+# For each plot: the suites that it shows, and what draws it.
+PLOTS: dict[str, tuple[tuple[str, ...], Callable[[list[Table]], Figure | None]]] = {
+    "overview": (("everyday", "models"), draw_overview),
+    "models": (("models",), draw_models),
+    "batches": (("batches",), draw_batches),
+}
+SUITES = {"everyday": tuple(CASES), "models": ("train", "infer"), "batches": ("train",)}  # Cases.
 
 
 def draw(tables: list[Table], folder: Path) -> list[Path]:
@@ -81,10 +132,10 @@ def draw(tables: list[Table], folder: Path) -> list[Path]:
     # Text stays text, and equal results give equal files.
     style: Any = {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
     with matplotlib.rc_context({**style, "axes.spines.top": False, "axes.spines.right": False}):
-        for name, plot in PLOTS.items():
-            if not (own := select(tables, name, case=("train", "infer"))):
+        for name, (suites, plot) in PLOTS.items():
+            own = [each for suite in suites for each in select(tables, suite, case=SUITES[suite])]
+            if not own or not (figure := plot(own)):
                 continue
-            figure = plot(rows_of(own))
             legend = figure.axes[0].get_legend_handles_labels()
             figure.legend(*legend, loc="outside lower center", ncols=4, frameon=False)
             machines = {f"{t.machine['card']}, torch {t.machine['torch']}" for t in own}
@@ -99,14 +150,14 @@ def draw(tables: list[Table], folder: Path) -> list[Path]:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.plots", description=__doc__)
     parser.add_argument("json", type=Path)
-    parser.add_argument("folder", type=Path, help="gets models.svg and batches.svg")
+    parser.add_argument("folder", type=Path, help="gets an SVG file for each plot")
     arguments = parser.parse_args()
     try:
         paths = draw(results.read(arguments.json), arguments.folder)
     except ValueError as error:
         parser.error(str(error))
     if not paths:
-        parser.error(f"{arguments.json} has neither of the suites {' and '.join(PLOTS)}")
+        parser.error(f"{arguments.json} has none of the suites {', '.join(SUITES)}")
     print(*paths, sep="\n")
 
 

@@ -48,6 +48,8 @@ def test_the_manuals_plots_show_its_results(tmp_path):
     times = {f"{row[form]:.1f}" for row in rows for form in ("ours", "eager")}
     assert times and times <= set(labels.findall(text_of(ROOT / "docs/images/models.svg")))
     assert "fuse(model)" in text_of(tmp_path / "batches.svg")
+    ratios = {f"{row['speed-up']:.2f}" for row in rows_of(select(STORED, "everyday"))}
+    assert ratios and ratios <= set(labels.findall(text_of(ROOT / "docs/images/overview.svg")))
 
 
 @pytest.mark.parametrize("table", STORED, ids=lambda table: table.name)
@@ -73,7 +75,7 @@ def test_a_new_row_replaces_only_the_one_that_measured_the_same():
 
 def everyday_row(workload, ours):
     times = {"ours": ours, "eager": 40.0, "compile": 30.0, "reduce-overhead": 10.0}
-    memory = {"our GiB": 1.0, "eager GiB": 2.0, "compile GiB": 2.0}
+    memory = {"our GiB": 1.0, "eager GiB": 2.0, "compile GiB": 2.0, "memory ratio": 0.5}
     others = {"our kernels": 4.25, "spread": 1.5, "graph replays": 2}
     return {**workload._asdict(), **times, **speed_up(times), **memory, **others}
 
