@@ -54,7 +54,7 @@ def draw_overview(tables: list[Table]) -> Figure | None:
     rows = [(table, row) for table in tables for row in table.rows if was_compiled(row)]
     if not rows:
         return None
-    rows.sort(key=lambda each: (each[1]["batch"] >= 256, not CASES[each[1]["case"]].training))
+    rows.sort(key=lambda each: (each[0].name, not CASES[each[1]["case"]].training))
     figure = Figure((9, 1.2 + 0.22 * len(rows)), layout="constrained")
     titles = {
         "speed-up": "speed over the fastest of\neager and torch.compile",

@@ -35,7 +35,8 @@ def _headline(tables: list[Table]) -> str:
         cards = " and ".join(dict.fromkeys(table.machine["card"] for table in own))
         text.append(
             f"At batch {BATCH}, under bfloat16 autocast and in channels_last, on an {cards},"
-            " forward plus backward of these four models is"
+            f" forward plus backward of {', '.join(DEFAULT_MODELS[:-1])} and"
+            f" {DEFAULT_MODELS[-1]} is"
             f" {span((r['speed-up'] for r in train), '.1f')} times as fast as the faster of eager"
             " PyTorch and `torch.compile`, in"
             f" {span((100 * r['memory ratio'] for r in train), '.0f')}% of eager's memory."
