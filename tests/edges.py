@@ -30,15 +30,16 @@ class Case:
         return 7, self.channels, 27, 29
 
     @contextlib.contextmanager
-    def planned(self, in_segments_of_one=False):
+    def planned(self, in_segments_of_one=False, small_gpu=True):
         """To a GPU of three multiprocessors small tensors are large: each block has many tiles."""
         facts = _C.DeviceFacts(0, 3, 227 << 10, True, True)
+        device_facts = (lambda *_: facts) if small_gpu else gate.device_facts
 
         def segments(region, members, *_):
             return [range(i, i + 1) for i in members] if in_segments_of_one else [members]
 
         with (
-            mock.patch.object(gate, "device_facts", lambda *_: facts),
+            mock.patch.object(gate, "device_facts", device_facts),
             mock.patch.object(cutting, "segments", segments),
             fused_conv_bn.use_route(self.route) if self.route else contextlib.nullcontext(),
         ):

@@ -1,6 +1,7 @@
 """Fusion across layers changes no result by more than a rounding."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -164,3 +165,35 @@ def test_what_lies_past_a_pending_tensor_is_not_activated(case, setting):
     fused, alone = steps_with_and_without(case, setting, net, torch.full(case.size, -1024.0))
     assert torch.equal(*fused["outputs"], *alone["outputs"])
     assert fused["parameters"][3].isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.large
+@pytest.mark.parametrize(
+    "name, width",
+    [
+        ("pending-deep-ReLU", 712),
+        ("depthwise-ReLU6-3-1", 192),
+        ("shortcut-wide", 256),
+        ("subsampled-2", 136),
+    ],
+)
+def test_more_than_2_to_the_31_elements(name, width):
+    """On an edge of that width. The batch repeats two samples, so its results are theirs."""
+    case, size = CASES[name], (250, 254)
+    net = BFLOAT.placed(case.build())
+    pair, results = torch.randn(2, case.channels, *size, device="cuda").bfloat16(), []
+    for count in (1, int(1.1 * 2**30 / (width * math.prod(size))) + 1):
+        input = torch.cat([BFLOAT.placed(pair)] * count).requires_grad_()
+        with case.planned(small_gpu=False), programs_run() as programs:
+            output = fused_anew(net)(input)
+        weights = [each for each in net.parameters() if each.dim() == 4]
+        grad_input, *others = torch.autograd.grad(output, [input, *weights], output.detach().sin())
+        last = output[-2:].detach().float(), grad_input[-2:].float()
+        results.append([*last, *(each.float() / count for each in others)])
+        del input, output, grad_input
+        torch.cuda.empty_cache()
+    case.assert_features(programs)
+    for expected, actual in zip(*results, strict=True):
+        assert (actual - expected).norm() <= 2**-3 * expected.norm()
