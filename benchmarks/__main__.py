@@ -13,6 +13,7 @@ import torch
 
 import fused_conv_bn
 from benchmarks import (
+    engines,
     host,
     inference,
     models,
@@ -67,6 +68,7 @@ SUITES: dict[str, Callable[[Run, argparse.Namespace], None]] = {
     "thin": lambda run, a: thin.run(run, not a.no_compile),
     "networks": lambda run, a: networks.run(run, a.network, 0 if a.no_compile else a.compile_every),
     "inference": lambda run, a: inference.run(run, a.network),
+    "engines": lambda run, _: engines.run(run),
     "routes": lambda run, a: routes.run(run, a.network),
     "passes": lambda run, _: passes.run(run),
     "host": lambda run, a: host.run(

@@ -153,6 +153,11 @@ bool calls_library(const Program& program) {
   return false;
 }
 
+// Without cuDNN's workspaces, which only a launcher knows.
+int64_t scratch_bytes(const Program& program, uint32_t pass) {
+  return place_buffers(program, program.passes[pass % kPasses], own_bytes(program)).scratch_bytes;
+}
+
 void bind_program(py::module_& module) {
   py::class_<Step>(module, "Step")
       .def_readonly("name", &Step::name)
@@ -176,6 +181,7 @@ void bind_program(py::module_& module) {
       .def_property_readonly("saved", describe_saved)
       .def("steps", [](const Program& program,
                        uint32_t pass) { return program.passes[pass % kPasses].steps; })
+      .def("scratch_bytes", scratch_bytes)
       .def("launcher", make_launcher);
   py::class_<Launcher>(module, "Launcher")
       .def_property_readonly("scratch_bytes",

@@ -193,6 +193,11 @@ struct GradientReader {
       }
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) g[i] = activation.gradient(z[i], g[i]);
+      if (!kIsFirst && params.output) {
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) z[i] = activation.value(z[i]);
+        span.store(params.output, z);
+      }
     }
   }
 };

@@ -5,6 +5,7 @@
 #include "conv/dense/gradients.h"
 #include "conv/dense/loop.cuh"
 #include "conv/depthwise/backward.cuh"
+#include "conv/depthwise/prologue.cuh"
 #include "functors/activation.cuh"
 
 namespace fcb {
@@ -168,13 +169,14 @@ namespace {
 
 // A stage holds `kStride` rows of the input, then one of y and one of grad_output. The ring of
 // grad_y follows the stages.
-template <class T, int kSize, int kStride>
+template <class T, int kSize, int kStride, DepthwiseInput kInput>
 __global__ void __launch_bounds__(kBackwardThreads<kSize, kStride>, 1)
     depthwise_dgrad_wgrad_kernel(const __grid_constant__ DepthwiseConv conv,
                                  const __grid_constant__ Backward backward,
                                  const __grid_constant__ ConvGradients gradients,
                                  Activation of_input) {
   constexpr DepthwiseFilter kFilter{kSize, kStride};
+  constexpr bool kPending = kInput == DepthwiseInput::kPending;
   constexpr int kHalo = kFilter.halo(), kInRun = kRun * kStride;
   const ConvShape32& shape = conv.shape;
   const Tiling& tiling = conv.backward;
@@ -218,7 +220,8 @@ __global__ void __launch_bounds__(kBackwardThreads<kSize, kStride>, 1)
     }
 #pragma unroll
     for (int r = 0; r < kStride; ++r) {
-      if ((!gradients.weight.data && of_input == Activation::kNone) || !owns(step, r)) continue;
+      const bool is_read = kPending || gradients.weight.data || of_input != Activation::kNone;
+      if (!is_read || !owns(step, r)) continue;
       in_rows.copy(conv.input, step.sample * shape.in_height + in_row(step, r), input_row(step, r));
     }
   };
@@ -229,7 +232,14 @@ __global__ void __launch_bounds__(kBackwardThreads<kSize, kStride>, 1)
   walk.start(fetch);
   float2 weights[kSize][kSize], grad_weights[kSize][kSize] = {};
   load_weights<T>(conv, place, gradients.input, weights);
-  const GradientFormer former(backward, min(place.channel(), channels - 2));
+  GradientFormer former(backward, min(place.channel(), channels - 2));
+  const auto load_gates = [&](int sample) {
+    const int channel = Place(tiling, fresh_thread_index()).channel();
+    former.load_gates(min(sample, shape.batch - 1), channels, min(channel, channels - 2));
+  };
+  load_gates(walk.sample());
+  const InputFinisher<T> finisher(conv.pending, tiling);
+  if constexpr (kPending) finisher.start(place, channels, writer.mask());
 
   const uint32_t formed = pinned(gradient_address(tiling, place));
   const uint32_t window = pinned(formed + (out_origin - out_columns.first) * kFloatSectorBytes);
@@ -254,6 +264,7 @@ __global__ void __launch_bounds__(kBackwardThreads<kSize, kStride>, 1)
         store_shared_pair(formed + slots[0] + i * kFloatSectorBytes, gradient[i]);
       }
     }
+    if (backward.gates && step.index == tiling.sample_steps - 1) load_gates(step.sample + 1);
     __syncthreads();  // A window reaches into the neighbouring runs.
 
 #pragma unroll
@@ -261,6 +272,7 @@ __global__ void __launch_bounds__(kBackwardThreads<kSize, kStride>, 1)
       if (!owns(step, r)) continue;
       float2 x[kInRun], grad_x[kInRun] = {};
       in_rows.read(input_row(step, r), x);
+      if constexpr (kPending) finisher.finish(x);
 #pragma unroll
       for (int j = 0; r + j * kStride < kSize; ++j) {
         const int tap_row = r + j * kStride;
@@ -270,17 +282,26 @@ __global__ void __launch_bounds__(kBackwardThreads<kSize, kStride>, 1)
         }
       }
       if (!gradients.input) continue;
-      if (of_input != Activation::kNone) mask_by_output(of_input, x, grad_x);
+      if (!kPending && of_input != Activation::kNone) mask_by_output(of_input, x, grad_x);
+      if (kPending && !conv.pending.normalizes) {
+        in_rows.read(input_row(step, r), x);
+        finisher.derive(x, grad_x);
+      }
       uint32_t words[kInRun];
 #pragma unroll
       for (int i = 0; i < kInRun; ++i) words[i] = pack_pair<T>(grad_x[i].x, grad_x[i].y);
       writer.write(step.sample * shape.in_height + in_row(step, r), words);
+      if (kPending && conv.pending.partials) {
+        in_rows.read(input_row(step, r), x);
+        finisher.add_sums(x, words);
+      }
     }
   });
 
   if (gradients.weight.data) {
     write_partial(place, channels, grad_weights, static_cast<float*>(gradients.workspace));
   }
+  if (kPending && conv.pending.partials) finisher.write_sums(place, channels);
 }
 
 }  // namespace
@@ -290,11 +311,12 @@ void launch_depthwise_dgrad_wgrad(const Stream& stream, const DepthwiseConv& con
                                   const Backward& backward, const ConvGradients& gradients,
                                   Activation of_input) {
   if (!gradients.input && !gradients.weight.data) return;
-  depthwise::with_variant(conv, [&](auto element, auto size, auto stride) {
-    using T = decltype(element);
-    depthwise::launch_tiled<depthwise::depthwise_dgrad_wgrad_kernel<T, size(), stride()>>(
-        stream, conv.backward, conv, backward, gradients, of_input);
-  });
+  using namespace depthwise;
+  with_variant<DepthwiseInput::kPending>(
+      conv, [&](auto element, auto size, auto stride, auto input) {
+        launch_tiled<depthwise_dgrad_wgrad_kernel<decltype(element), size(), stride(), input()>>(
+            stream, conv.backward, conv, backward, gradients, of_input);
+      });
   if (gradients.weight.data) launch_reduce_depthwise_wgrad(stream, conv, gradients);
 }
 

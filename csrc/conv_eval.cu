@@ -140,11 +140,11 @@ void launch_dense_eval(const Stream& stream, const DenseConv& conv, const Normal
 namespace depthwise {
 namespace {
 
-template <class T, int kSize, int kStride>
-__global__ void __launch_bounds__(kFpropThreads<kSize, kStride>, 1)
+template <class T, int kSize, int kStride, DepthwiseInput kInput>
+__global__ void __launch_bounds__(kFpropThreads<kSize, kStride, kInput>, 1)
     depthwise_eval_kernel(const __grid_constant__ DepthwiseConv conv,
                           const __grid_constant__ Normalization norm) {
-  FpropLoop<T, kSize, kStride> loop(conv);
+  FpropLoop<T, kSize, kStride, kInput> loop(conv);
   loop.start();
   const int channel = min(loop.place().channel(), conv.shape.out_channels - 2);
   const Affine affine[2] = {channel_affine(norm, channel), channel_affine(norm, channel + 1)};
@@ -172,10 +172,12 @@ __global__ void __launch_bounds__(kFpropThreads<kSize, kStride>, 1)
 
 void launch_depthwise_eval(const Stream& stream, const DepthwiseConv& conv,
                            const Normalization& norm) {
-  depthwise::with_variant(conv, [&](auto element, auto size, auto stride) {
-    depthwise::launch_tiled<depthwise::depthwise_eval_kernel<decltype(element), size(), stride()>>(
-        stream, conv.fprop, conv, norm);
-  });
+  using namespace depthwise;
+  with_variant<DepthwiseInput::kNarrow>(
+      conv, [&](auto element, auto size, auto stride, auto input) {
+        launch_tiled<depthwise_eval_kernel<decltype(element), size(), stride(), input()>>(
+            stream, conv.fprop, conv, norm);
+      });
 }
 
 }  // namespace fcb

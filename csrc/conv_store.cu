@@ -33,14 +33,11 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma, kPass>, 1)
   loop.run([&](const ThinChunk& chunk, Accumulators& y, const float (&unscale)[2]) {
     if constexpr (kPass != ThinPass::kMoments) {
       // The moments are those of y as it is stored, since that is what gets normalised.
+      if constexpr (kSplit<T>) {
 #pragma unroll
-      for (int i = 0; i < 2 * kPairs; ++i) {
-        if constexpr (kSplit<T>) {
-          y[0][i] *= unscale[0], y[1][i] *= unscale[1];
-        } else {
-          const float2 rounded = unpack_pair<T>(pack_pair<T>(y[0][i], y[1][i]));
-          y[0][i] = rounded.x, y[1][i] = rounded.y;
-        }
+        for (int i = 0; i < 2 * kPairs; ++i) y[0][i] *= unscale[0], y[1][i] *= unscale[1];
+      } else {
+        round_to<T>(y);
       }
       if (partials) add_moments(chunk, y, {1, 1});
       writer.write(chunk, y);
@@ -150,10 +147,10 @@ void launch_dense_store_pending(const Stream& stream, const DenseConv& conv,
 namespace depthwise {
 namespace {
 
-template <class T, int kSize, int kStride>
-__global__ void __launch_bounds__(kFpropThreads<kSize, kStride>, 1)
+template <class T, int kSize, int kStride, DepthwiseInput kInput>
+__global__ void __launch_bounds__(kFpropThreads<kSize, kStride, kInput>, 1)
     depthwise_store_kernel(const __grid_constant__ DepthwiseConv conv, Moments* partials) {
-  FpropLoop<T, kSize, kStride> loop(conv);
+  FpropLoop<T, kSize, kStride, kInput> loop(conv);
   loop.start();
   PairMoments<T> moments;
 
@@ -178,10 +175,12 @@ __global__ void __launch_bounds__(kFpropThreads<kSize, kStride>, 1)
 }  // namespace depthwise
 
 void launch_depthwise_store(const Stream& stream, const DepthwiseConv& conv, Moments* partials) {
-  depthwise::with_variant(conv, [&](auto element, auto size, auto stride) {
-    depthwise::launch_tiled<depthwise::depthwise_store_kernel<decltype(element), size(), stride()>>(
-        stream, conv.fprop, conv, partials);
-  });
+  using namespace depthwise;
+  with_variant<DepthwiseInput::kPending>(
+      conv, [&](auto element, auto size, auto stride, auto input) {
+        launch_tiled<depthwise_store_kernel<decltype(element), size(), stride(), input()>>(
+            stream, conv.fprop, conv, partials);
+      });
 }
 
 }  // namespace fcb

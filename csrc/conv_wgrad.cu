@@ -36,7 +36,8 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma, ThinPass::kWgrad>, 1)
     corrections[threadIdx.x] = corrects ? merged[threadIdx.x] : float2{};
   }
   loop.load_affines(norm);
-  loop.run([&](const ThinChunk& chunk, const Accumulators& y, auto&) {
+  loop.run([&](const ThinChunk& chunk, Accumulators& y, auto&) {
+    if (backward.rounds_y) round_to<T>(y);
     const float sample_scale = sample_scale_of(norm, chunk);
     PackedChunk grad_y;
     reader.read(backward.grad_output, chunk, [&](int r, const PackedRow& grad_output) {

@@ -57,6 +57,7 @@ class Program:
     calls_library: bool
     kept: list[dict[str, _Place]]
     saved: list[tuple[str, int]]
+    def scratch_bytes(self, which: int, /) -> int: ...
     def steps(self, which: int, /) -> list[Step]: ...
     def launcher(
         self, which: int, stream: int, switches: Sequence[bool], allocate: Callable[[int], Any], /

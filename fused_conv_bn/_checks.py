@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fused_conv_bn._call import Call, Geometry, Pair
-from fused_conv_bn._torch_compat import surely
+from fused_conv_bn._torch_compat import surely, surely_equal
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -252,4 +252,5 @@ def _check_broadcasts(call: Call, checked: Checked) -> None:
                     f"{name} has size {list(tensor.shape)}, which does not broadcast with the "
                     f"output's size {list(shape)}"
                 )
-        shape = tuple(torch.broadcast_shapes(shape, tensor.shape))
+        if not surely_equal(tensor.shape, shape):
+            shape = tuple(torch.broadcast_shapes(shape, tensor.shape))

@@ -3,9 +3,10 @@
 csrc/python/graph.cpp reads these tuples, and csrc/program/graph.h says what they mean.
 """
 
+import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 import torch.distributed as dist
@@ -63,6 +64,19 @@ class Pool(NamedTuple):
         return ()
 
 
+class Mean(NamedTuple):
+    """Of each channel, over the image."""
+
+    output: int
+    input: int
+
+    def images(self) -> Sequence[int | None]:
+        return self[1:2]
+
+    def parameters(self) -> Sequence[int | None]:
+        return ()
+
+
 class Excite(NamedTuple):
     output: int
     input: int
@@ -80,7 +94,8 @@ class Excite(NamedTuple):
         return self[2:6]
 
 
-Node = Layer | Pool | Excite
+Node = Layer | Pool | Mean | Excite
+_KINDS = {kind.__name__: kind for kind in get_args(Node)}
 
 
 class Graph(NamedTuple):
@@ -175,9 +190,13 @@ def of_call(
     return graph([layer(call, checked, CALL_OUTPUT, ids, channels_last)], values)
 
 
+_name_of_dtype = functools.cache(str)
+
+
 def to_text(graph: Graph, *settings: Any) -> str:
     nodes = [(type(node).__name__, *node) for node in graph.nodes]
-    return json.dumps([settings, nodes, list(graph.values.items()), graph.arguments], default=str)
+    fields = [settings, nodes, list(graph.values.items()), graph.arguments]
+    return json.dumps(fields, check_circular=False, default=_name_of_dtype)
 
 
 def from_text(text: str) -> tuple[Graph, tuple[Any, ...]]:
@@ -190,7 +209,7 @@ def from_text(text: str) -> tuple[Graph, tuple[Any, ...]]:
         )
 
     def node(kind: str, *fields: Any) -> Node:
-        made: Node = {"Layer": Layer, "Pool": Pool, "Excite": Excite}[kind](*fields)
+        made: Node = _KINDS[kind](*fields)
         if isinstance(made, Layer) and made.geometry is not None:
             return made._replace(geometry=Geometry(*made.geometry))
         return made

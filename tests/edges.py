@@ -13,7 +13,7 @@ from fused_conv_bn import _C
 from fused_conv_bn._runtime import gate
 from fused_conv_bn._runtime.program import BACKWARD, FORWARD
 from fused_conv_bn.fusion._regions import cutting
-from tests.regions import Sum, unit
+from tests.regions import Excitation, Sum, unit
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,13 @@ class Case:
     has: str  # Features that its programs must have,
     lacks: str = ""  # and must not.
     route: str | None = None
+    same_bits: bool = True  # In forward, as its layers alone.
+    batch: int = 7
 
     @property
     def size(self):
         """Its last box of pixels is ragged."""
-        return 7, self.channels, 27, 29
+        return self.batch, self.channels, 27, 29
 
     @contextlib.contextmanager
     def planned(self, in_segments_of_one=False, small_gpu=True):
@@ -87,6 +89,15 @@ def inverted(channels, width, act, **options):
     return nn.Sequential(unit(channels, width, 1, act), depthwise, unit(width, 32, 1, nn.Identity))
 
 
+def excited(channels, width, act, gate=nn.Sigmoid, **options):
+    middle = unit(width, width, act=act, **options), Excitation(width, gate=gate)
+    return nn.Sequential(unit(channels, width, 1, act), *middle, unit(width, 32, 1, nn.Identity))
+
+
+def pooled(channels, width, act, pool):
+    return nn.Sequential(unit(channels, width, 3, act), pool, unit(width, 40, 3, act))
+
+
 def projected(channels, width, out_channels, act=nn.ReLU, stride=1, kernel=1, adds_last=False):
     """The layer beside the branch comes first, so it takes the sum, and the branch's last layer."""
     last = unit(width, out_channels, kernel, nn.Identity)
@@ -112,7 +123,9 @@ FILTERS = {
     "five": (40, 24, 5, dict(padding=(4, 1))),
 }
 PENDING = {"narrow": (24, 8), "one_box": (200, 56), "half_empty": (72, 136), "deep": (712, 264)}
+DEPTHWISE = (200, 3, 1, 1), (192, 3, 2, 2), (136, 5, 1, (0, 4)), (264, 5, 2, 2)
 SHORTCUT = "eval_with_shortcut"
+EXCITATION = "excitation.pending excitation_backward.sums"
 PROJECTIONS = {
     "narrow": (24, 32, 40),
     "wide": (64, 64, 256, nn.ReLU6),
@@ -181,6 +194,58 @@ HOPPER_CASES = {
         f"{SUMS} {SUBSAMPLED} {MASKS}",
         "add scatter",
     ),
+    "remade-gram": Case(
+        pair((24, 72, 1, nn.ReLU6), (72, 40, 1, nn.SiLU)), 24, "eval.remakes", route="gram"
+    ),
+    "remade-by_pass": Case(
+        pair((24, 72, 3, nn.ReLU6), (72, 40, 3, nn.SiLU)), 24, "gradient.remakes", route="stored"
+    ),
+    **{
+        f"gates-{act.__name__}-{kernel}-{stride}": Case(
+            functools.partial(
+                excited, 32, width, act, gate, kernel=kernel, stride=stride, groups=width
+            ),
+            32,
+            f"{EXCITATION} depthwise_gradients.gates",
+            "excitation_gradient",
+            same_bits=False,
+        )
+        for width, act, gate, kernel, stride in (
+            (72, nn.SiLU, nn.Sigmoid, 3, 1),
+            (264, nn.Hardswish, nn.Hardsigmoid, 5, 2),
+            (40, nn.ReLU, nn.Sigmoid, 5, 1),
+            (96, nn.GELU, nn.Sigmoid, 3, 2),
+        )
+    },
+    "remade-alone": Case(
+        lambda: nn.Sequential(unit(24, 40), Sum(unit(40, 40, groups=40))),
+        24,
+        "apply.remakes",
+        route="stored",
+    ),
+    **{
+        f"{form}-{act.__name__}-{kernel}-{stride}": Case(
+            functools.partial(
+                inverted, 32, width, act, kernel=kernel, stride=stride, padding=padding
+            ),
+            32,
+            f"store.pending {has}",
+            "derivative",
+            route,
+            same_bits=act in (nn.ReLU, nn.ReLU6),
+            batch=7 if route else 99,  # Too large for the L2 cache, so that the Gram route wins.
+        )
+        for form, has, route, acts in (
+            (
+                "finished",
+                "depthwise_gradients.sums",
+                "stored",
+                [nn.ReLU, nn.SiLU, nn.ReLU6, nn.GELU],
+            ),
+            ("activated", "gram_product", None, [nn.SiLU, nn.GELU, nn.SiLU, nn.SiLU]),
+        )
+        for act, (width, kernel, stride, padding) in zip(acts, DEPTHWISE, strict=True)
+    },
     **{
         f"depthwise-{act.__name__}-{kernel}-{stride}": Case(
             functools.partial(inverted, 32, 192, act, kernel=kernel, stride=stride),
@@ -204,7 +269,42 @@ PORTABLE_CASES = {
     )
     for act in (nn.ReLU, nn.ReLU6, nn.LeakyReLU)
 }
+PORTABLE_CASES["excitation"] = Case(
+    lambda: excited(20, 24, nn.ReLU),
+    20,
+    f"{EXCITATION} excitation_gradient gradient.remakes",
+    route="library",
+)
 CASES = HOPPER_CASES | PORTABLE_CASES
+# Of values that round to one, these pools take the largest and a pool alone takes the first.
+POOL_CASES = {
+    "stem": Case(
+        lambda: pooled(3, 40, nn.ReLU, nn.MaxPool2d(3, 2, 1)),
+        3,
+        f"max_pool.pending max_pool.sums {SUMS} thin_wgrad",
+        "thin_sums",
+        "stored",
+    ),
+    "wide": Case(
+        lambda: pooled(24, 264, nn.ReLU6, nn.MaxPool2d(2)), 24, "max_pool.pending max_pool.sums"
+    ),
+}
+EXPANSION_CASES = {
+    f"{channels}-{width}-{act.__name__}-{kernel}-{stride}": Case(
+        functools.partial(inverted, channels, width, act, kernel=kernel, stride=stride, **options),
+        channels,
+        "eval_with_expansion",
+        route="folded",
+    )
+    for channels, width, act, kernel, stride, options in (
+        (16, 96, nn.ReLU6, 3, 2, {}),
+        (24, 144, nn.ReLU6, 3, 1, {}),
+        (8, 24, nn.ReLU, 3, 1, dict(padding=2)),
+        (40, 248, nn.SiLU, 5, 1, {}),
+        (112, 200, nn.Hardswish, 5, 2, dict(padding=(0, 4))),
+        (32, 40, nn.Identity, 3, 2, dict(padding=0)),
+    )
+}
 INFERENCE_CASES = {
     name: Case(functools.partial(projected, *widths), widths[0], SHORTCUT, route="folded")
     for name, widths in {**PROJECTIONS, "3x3": (40, 72, 136, nn.SiLU, 2, 3)}.items()

@@ -19,7 +19,7 @@ import fused_conv_bn
 from fused_conv_bn import _graph
 from fused_conv_bn._runtime import autograd, dispatch, gate
 from fused_conv_bn.fusion._regions import running
-from fused_conv_bn.fusion._regions.region import Member, Region
+from fused_conv_bn.fusion._regions.region import MeanRecipe, Member, Region
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 devices = pytest.mark.parametrize("device", DEVICES)
@@ -229,6 +229,11 @@ def step_names(program, which):
 def pool_alone(pool, input):
     """Runs a region of one max pool. Returns None where fuse() would leave it to PyTorch."""
     return _alone(None, ["pool"], (pool,), input)
+
+
+def mean_alone(pool, input):
+    """Likewise for an nn.AdaptiveAvgPool2d."""
+    return _alone(MeanRecipe(keeps_format=True), ["mean"], (pool,), input)
 
 
 def excite_alone(recipe, mean, reduce, expand, input):

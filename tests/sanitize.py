@@ -10,7 +10,7 @@ from fused_conv_bn._activations import Activation
 from fused_conv_bn.fusion._squeeze_excite import Recipe
 from tests import edges, regions
 from tests.layers import DTYPES, HALF_DTYPES, Layer, fused, half_layer, leaves
-from tests.models import excite_alone, pool_alone
+from tests.models import excite_alone, mean_alone, pool_alone
 from tests.routes import LIBRARY, THIN_ROUTES, WIDE_ROUTES
 
 THIN = [
@@ -71,6 +71,7 @@ def run_between_layers(dtype):
     for size in ((3, 9, 10, 24), (1, 50, 60, 264)):
         image = torch.randn(size, device="cuda", dtype=dtype).movedim(-1, 1).requires_grad_()
         pool_alone(nn.MaxPool2d(3, 2, 1), image).sum().backward()
+        mean_alone(nn.AdaptiveAvgPool2d(1), image).sum().backward()
         widths = (size[-1], 8), (8, size[-1])
         convolutions = (nn.Conv2d(*pair, 1, device="cuda", dtype=dtype) for pair in widths)
         recipe = Recipe(Activation("silu"), hard_gate=False)
@@ -88,8 +89,8 @@ def run_regions(with_dense):
 
 def run_across_layers(with_dense):
     setting = regions.Setting(torch.bfloat16, channels_last=True)
-    trained = edges.CASES if with_dense else edges.PORTABLE_CASES
-    inferred = edges.INFERENCE_CASES if with_dense else {}
+    trained = edges.CASES | edges.POOL_CASES if with_dense else edges.PORTABLE_CASES
+    inferred = edges.INFERENCE_CASES | edges.EXPANSION_CASES if with_dense else {}
     for cases, call in ((trained, regions.step), (inferred, regions.infer)):
         for case in cases.values():
             net = setting.placed(case.build().train(cases is trained))

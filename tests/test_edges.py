@@ -7,7 +7,14 @@ import pytest
 import torch
 from torch import nn
 
-from tests.edges import CASES, HOPPER_CASES, INFERENCE_CASES, PORTABLE_CASES
+from tests.edges import (
+    CASES,
+    EXPANSION_CASES,
+    HOPPER_CASES,
+    INFERENCE_CASES,
+    POOL_CASES,
+    PORTABLE_CASES,
+)
 from tests.models import programs_run
 from tests.regions import (
     FLOORS,
@@ -20,7 +27,7 @@ from tests.regions import (
     sizes_of,
     step,
 )
-from tests.test_random_graphs import second_order, twins_of
+from tests.test_random_graphs import first_order, second_order, twins_of
 from tests.test_region_planning import described_gpu as described_gpu
 
 HALF = Setting(torch.float16, channels_last=True, kinks=True)
@@ -32,6 +39,11 @@ ONE_OF_EACH = [
     "pending-half_empty-ReLU6",
     "subsampled-2",
     "depthwise-ReLU6-3-2",
+    "gates-SiLU-3-1",
+    "remade-gram",
+    "remade-alone",
+    "finished-ReLU-3-1",
+    "activated-SiLU-3-1",
 ]
 
 
@@ -43,7 +55,11 @@ def on_gpu(names, settings, marks=(pytest.mark.gpu, pytest.mark.hopper)):
     ]
 
 
-PORTABLE = on_gpu(PORTABLE_CASES, [HALF, *OTHERS], [pytest.mark.gpu])
+PORTABLE = [
+    each
+    for each in on_gpu(PORTABLE_CASES, [HALF, *OTHERS], [pytest.mark.gpu])
+    if each.values[1].channels_last or "excitation" not in each.id  # In NCHW, a copy comes between.
+]
 every_case = pytest.mark.parametrize(
     "case, setting", on_gpu(HOPPER_CASES, [HALF, BFLOAT]) + PORTABLE
 )
@@ -60,13 +76,14 @@ def with_odd_weights(net):
     return net
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*CASES, *POOL_CASES, *EXPANSION_CASES])
 def test_the_planner_fuses(name, described_gpu):
-    case = CASES[name]
-    net = case.build().to("meta", torch.bfloat16, memory_format=torch.channels_last)
+    case, trains = (CASES | POOL_CASES | EXPANSION_CASES)[name], name not in EXPANSION_CASES
+    net = case.build().to("meta", torch.bfloat16, memory_format=torch.channels_last).train(trains)
     input = torch.empty(case.size, device="meta", dtype=torch.bfloat16)
-    with case.planned():
-        fused_anew(net)(input.contiguous(memory_format=torch.channels_last).requires_grad_())
+    input = input.contiguous(memory_format=torch.channels_last).requires_grad_(name in CASES)
+    with case.planned(), torch.set_grad_enabled(trains):
+        fused_anew(net)(input)
     case.assert_features(described_gpu)
 
 
@@ -90,10 +107,10 @@ def steps_with_and_without(case, setting, net, input, step=step):
     return results
 
 
-def assert_only_roundings_differ(fused, alone, dtype):
+def assert_only_roundings_differ(fused, alone, dtype, same_bits):
     """Forward's masks are the same, so this is far tighter than a comparison with PyTorch."""
-    assert torch.equal(*fused["outputs"], *alone["outputs"])
-    for name in ("input", "parameters"):
+    assert not same_bits or torch.equal(*fused["outputs"], *alone["outputs"])
+    for name in ("outputs", "input", "parameters"):
         pairs = [
             (a.double(), b.double())
             for a, b in zip(fused[name], alone[name], strict=True)
@@ -107,7 +124,8 @@ def assert_only_roundings_differ(fused, alone, dtype):
 @every_case
 def test_a_step_is_that_of_its_layers_alone(case, setting):
     net, input = with_odd_weights(case.build()), torch.randn(case.size)
-    assert_only_roundings_differ(*steps_with_and_without(case, setting, net, input), setting.dtype)
+    results = steps_with_and_without(case, setting, net, input)
+    assert_only_roundings_differ(*results, setting.dtype, case.same_bits)
 
 
 @pytest.mark.gpu
@@ -121,16 +139,56 @@ def test_inference_has_the_bits_of_its_layers_alone(name, setting):
     assert torch.equal(*fused["outputs"], *alone["outputs"])
 
 
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("setting", [HALF, BFLOAT], ids=str)
+@pytest.mark.parametrize("statistics", ["batch", "frozen"])
+@pytest.mark.parametrize("name", POOL_CASES)
+def test_a_pool_of_pending_values_is_as_accurate_as_pytorchs(name, statistics, setting):
+    case = POOL_CASES[name]
+    net = with_odd_weights(case.build()).train(statistics == "batch")
+    with case.planned():
+        case.assert_features(Twins(setting, net, case.size).check_next(first_order(False)))
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("setting", [HALF, BFLOAT], ids=str)
+@pytest.mark.parametrize("size", [(7, 27, 29), (2, 5, 150), (40, 7, 7)], ids=str)
+@pytest.mark.parametrize("name", EXPANSION_CASES)
+def test_an_expansion_on_the_chip_is_as_accurate_as_pytorchs(name, size, setting):
+    case = EXPANSION_CASES[name]
+    twins = Twins(
+        setting, with_odd_weights(case.build()).eval(), (size[0], case.channels, *size[1:])
+    )
+    with case.planned():
+        case.assert_features(twins.check_next(infer))
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("value", [float("inf"), float("nan")])
+def test_a_value_that_is_not_finite_stays_in_its_window_of_an_expansion(value):
+    case = EXPANSION_CASES["40-248-SiLU-5-1"]
+    plain, input = HALF.placed(case.build()).eval(), HALF.placed(torch.randn(case.size))
+    input[1, 0, 0, 0] = input[2, -1, 9, 15] = value
+    with case.planned(), programs_run() as programs, torch.no_grad():
+        output = fused_anew(copy.deepcopy(plain))(input)
+    case.assert_features(programs)
+    assert torch.equal(output.isfinite(), plain(input).isfinite())
+
+
 @pytest.mark.parametrize("frozen", ["statistics", "weights"])
 @pytest.mark.parametrize(
-    "case, setting", on_gpu(["sums-ReLU", "pending-one_box-ReLU", "subsampled-stored"], [HALF])
+    "case, setting",
+    on_gpu(["sums-ReLU", "pending-one_box-ReLU", "subsampled-stored", "gates-SiLU-3-1"], [HALF]),
 )
 def test_with_frozen_parts(case, setting, frozen):
     net = case.build().train(frozen != "statistics")
     for conv in (each for each in net.modules() if isinstance(each, nn.Conv2d)):
         conv.requires_grad_(frozen != "weights")
     results = steps_with_and_without(case, setting, net, torch.randn(case.size))
-    assert_only_roundings_differ(*results, setting.dtype)
+    assert_only_roundings_differ(*results, setting.dtype, case.same_bits)
 
 
 @some_cases
@@ -177,23 +235,40 @@ def test_what_lies_past_a_pending_tensor_is_not_activated(case, setting):
         ("depthwise-ReLU6-3-1", 192),
         ("shortcut-wide", 256),
         ("subsampled-2", 136),
+        ("gates-SiLU-3-1", 72),
+        ("remade-by_pass", 72),
+        ("finished-SiLU-3-2", 192),
+        ("stem", 40),
     ],
 )
 def test_more_than_2_to_the_31_elements(name, width):
     """On an edge of that width. The batch repeats two samples, so its results are theirs."""
-    case, size = CASES[name], (250, 254)
+    case, size = (CASES | POOL_CASES)[name], (250, 254)
     net = BFLOAT.placed(case.build())
     pair, results = torch.randn(2, case.channels, *size, device="cuda").bfloat16(), []
     for count in (1, int(1.1 * 2**30 / (width * math.prod(size))) + 1):
-        input = torch.cat([BFLOAT.placed(pair)] * count).requires_grad_()
+        input = torch.cat([BFLOAT.placed(pair)] * count).requires_grad_(name in CASES)
         with case.planned(small_gpu=False), programs_run() as programs:
             output = fused_anew(net)(input)
         weights = [each for each in net.parameters() if each.dim() == 4]
-        grad_input, *others = torch.autograd.grad(output, [input, *weights], output.detach().sin())
-        last = output[-2:].detach().float(), grad_input[-2:].float()
-        results.append([*last, *(each.float() / count for each in others)])
-        del input, output, grad_input
+        output.backward(output.detach().sin())
+        last = [each[-2:].detach().float() for each in (output, input.grad) if each is not None]
+        results.append([*last, *(each.grad.float() / count for each in weights)])
+        net.zero_grad()
+        del input, output
         torch.cuda.empty_cache()
     case.assert_features(programs)
     for expected, actual in zip(*results, strict=True):
         assert (actual - expected).norm() <= 2**-3 * expected.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.large
+def test_an_expansion_of_more_than_2_to_the_31_elements():
+    case = EXPANSION_CASES["24-144-ReLU6-3-1"]
+    net, pair = BFLOAT.placed(case.build()).eval(), BFLOAT.placed(torch.randn(2, 24, 250, 254))
+    with case.planned(small_gpu=False), programs_run() as programs, torch.no_grad():
+        small, large = (fused_anew(net)(torch.cat([pair] * count)) for count in (1, 130))
+    case.assert_features(programs[-1:])
+    assert torch.equal(small, large[-2:])

@@ -75,6 +75,7 @@ def check(module, input, autocast=False, misalignment=0, create_graph=False):
         ((1, 8, 151, 163), 1031),
         ((3, 264, 41, 43), 136),
         ((70, 1160, 2, 3), 7),
+        ((301, 40, 3, 5), 10),
         ((2, 4096, 1, 2), 48),
     ],
     ids=str,

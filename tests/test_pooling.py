@@ -1,17 +1,22 @@
-"""The max pool that fuse() puts behind a fused layer."""
+"""The max pool and the global average pool that fuse() puts behind a fused layer."""
 
 import copy
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from fused_conv_bn import _graph, fuse
 from fused_conv_bn.fusion._regions import running
+from tests.edges import features
 from tests.guards import Guards
 from tests.layers import DTYPES
-from tests.models import devices, nodes_of, pool_alone, programs_run
+from tests.models import devices, mean_alone, nodes_of, pool_alone, programs_run
+from tests.regions import FLOAT32, MIXED, MIXED_NCHW, Twins, in_settings, step, unit
+from tests.test_random_graphs import second_order
+from tests.test_region_planning import described_gpu as described_gpu
 
 POOLS = [
     nn.MaxPool2d(3, 2, 1),
@@ -19,6 +24,7 @@ POOLS = [
     nn.MaxPool2d(5, 1, 2),
     nn.MaxPool2d((2, 7), (3, 2), (1, 3)),
     nn.MaxPool2d(15, 4, 7),
+    nn.MaxPool2d((5, 2), (2, 5), (1, 0)),
 ]
 
 
@@ -101,3 +107,95 @@ def test_fuse_takes_the_pool_behind_a_layer_until_it_gets_a_hook(device):
     assert [pool.stride for pool in nodes_of(programs, _graph.Pool)] == [(3, 3)] * (
         device == "cuda"
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("pool", [each for each in POOLS if each.stride != 1], ids=str)
+def test_pending_values_have_pytorchs_winners(pool, dtype, activation):
+    """This BatchNorm is exact, with weights of either sign and of zero. It avoids the kinks."""
+    norm = nn.BatchNorm2d(24, eps=2**-10).eval()
+    with torch.no_grad():
+        norm.weight.copy_(torch.tensor([1, -1, 0, 2] * 6)), norm.bias.fill_(0.5)
+        norm.running_var.fill_(1 - norm.eps)
+    plain, input = nn.Sequential(norm, activation(), pool).cuda(), image(dtype).requires_grad_()
+    grad_output, results = torch.randint_like(pool(input), -2, 3), []
+    with programs_run() as programs:
+        for model in (fuse(copy.deepcopy(plain)), plain):
+            output = model(input)
+            results.append(
+                (output, torch.autograd.grad(output, [input, *model.parameters()], grad_output))
+            )
+    assert features(programs) >= {"max_pool.pending", "max_pool.sums"}
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.gpu
+def test_a_pending_nan_wins():
+    plain = nn.Sequential(nn.BatchNorm2d(24).eval(), nn.ReLU(), POOLS[0]).cuda()
+    nn.init.zeros_(plain[0].weight[1])
+    input = image().requires_grad_()
+    input.data[0, 0, 3, 3], input.data[1, 1, 4, 5] = torch.nan, torch.inf
+    with programs_run() as programs:
+        output = fuse(copy.deepcopy(plain))(input)
+    assert "max_pool.pending" in features(programs)
+    torch.testing.assert_close(output, plain(input), equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("memory_format", [torch.channels_last, torch.contiguous_format], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("size", [(5, 24, 17, 20), (300, 520, 7, 7), (1, 8, 1, 3)], ids=str)
+def test_a_means_values_and_gradients_are_pytorchs(size, dtype, memory_format):
+    guards, pool = Guards(), nn.AdaptiveAvgPool2d(1)
+    input = torch.randn(size, device="cuda").to(dtype, memory_format=memory_format)
+    input = guards.copy(input + 1).requires_grad_()
+    expected = pool(input)
+    grad_output = torch.randn_like(expected)
+    with guards.around_allocations():
+        output = mean_alone(pool, input)
+        gradient = torch.autograd.grad(output, input, grad_output)
+    assert output.stride() == expected.stride()
+    torch.testing.assert_close(output, expected)
+    torch.testing.assert_close(gradient, torch.autograd.grad(expected, input, grad_output))
+    guards.assert_intact()
+
+
+class Averaged(nn.Module):
+    def __init__(self, average):
+        super().__init__()
+        self.layers, self.average = nn.Sequential(unit(3), unit(), unit()), average
+
+    def forward(self, x):
+        return self.average(self.layers(x))
+
+
+# Each way to write it, and whether fuse() takes it.
+AVERAGES = {
+    "module": (lambda: nn.AdaptiveAvgPool2d((1, 1)), True),
+    "function": (lambda: lambda x: F.adaptive_avg_pool2d(x, 1), True),
+    "method": (lambda: lambda x: x.mean((2, 3), keepdim=True), True),
+    "four pixels": (lambda: nn.AdaptiveAvgPool2d(2), False),
+    "second user": (lambda: lambda x: x.mean((2, 3), keepdim=True) * x, False),
+}
+
+
+@pytest.mark.parametrize("memory_format", [torch.channels_last, torch.contiguous_format], ids=str)
+@pytest.mark.parametrize("name", AVERAGES)
+def test_fuse_takes_a_mean_and_gives_it_pytorchs_strides(name, memory_format, described_gpu):
+    make, is_taken = AVERAGES[name]
+    model = Averaged(make()).to(memory_format=memory_format)
+    input = torch.randn(4, 3, 9, 9).to(memory_format=memory_format)
+    expected = model(input)
+    assert fuse(model.to("meta"))(input.to("meta")).stride() == expected.stride()
+    assert len(nodes_of(described_gpu, _graph.Mean)) == is_taken
+
+
+@pytest.mark.gpu
+@in_settings(FLOAT32, MIXED, MIXED_NCHW)
+@pytest.mark.parametrize("scenario", [step, second_order])
+@pytest.mark.parametrize("name", ["module", "method"])
+def test_a_region_that_ends_in_a_mean(name, scenario, setting):
+    twins = Twins(setting, Averaged(AVERAGES[name][0]()))
+    assert nodes_of(twins.check_next(scenario, same_bits=scenario is step), _graph.Mean)

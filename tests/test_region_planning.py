@@ -141,11 +141,65 @@ def test_training_is_cut_into_a_few_segments_and_never_inside_a_block(described_
     assert 3 <= len(sizes) <= 6 and sum(sizes) == 48 and all(size % 3 == 0 for size in sizes)
 
 
-def test_a_segment_of_large_images_saves_little_more_than_twice_what_follows_it(described_gpu):
-    Chain([layer()] * 48)(images((256, 64, 56, 56)))
-    saved = [program.binary.saved_bytes for program in described_gpu]
-    assert saved[-1] <= sum(saved) / 20
-    assert all(own <= 3 * sum(saved[index:]) for index, own in enumerate(saved[:-1], 1))
+def narrowing():
+    """Its images shrink and its weights grow, as a ResNet's do."""
+    layers = []
+    for channels in (64, 128, 256, 512):
+        halving = nn.Conv2d(channels // 2, channels, 3, 2, 1, bias=False, device="meta")
+        halving.to(torch.bfloat16, memory_format=torch.channels_last)
+        layers += [(halving, layer(channels)[1]), *[layer(channels)] * 5]
+    return Chain(layers)
+
+
+def peak_of(programs):
+    """Of backward if there is one, or else of forward."""
+    peaks, held = [], 0
+    if not programs[-1].needs_grad:
+        for program in programs:
+            peaks.append(held + program.output.bytes + program.binary.scratch_bytes(FORWARD))
+            held = program.output.bytes
+        return max(peaks)
+    held = sum(program.binary.saved_bytes + program.output.bytes for program in programs)
+    for program in reversed(programs):
+        held += sum(gradient.layout.bytes for gradient in program.gradients)
+        peaks.append(held + program.binary.scratch_bytes(BACKWARD))
+        held -= program.binary.saved_bytes + 2 * program.output.bytes
+    return max(peaks)
+
+
+@pytest.mark.parametrize("trains", [True, False])
+@pytest.mark.parametrize("batch", [16, 256])
+def test_segments_are_few_and_take_little_more_memory_than_layers(batch, trains, described_gpu):
+    def planned():
+        described_gpu.clear()
+        with torch.set_grad_enabled(trains):
+            narrowing()(images((batch, 32, 112, 112)))
+        return len(described_gpu), peak_of(described_gpu)
+
+    count, peak = planned()
+    with mock.patch.object(cutting, "segments", lambda _, ids, __: [range(i, i + 1) for i in ids]):
+        assert count <= 24 / 3 and peak <= 1.03 * planned()[1] + (8 << 20)
+
+
+def test_a_cut_waits_for_a_narrow_value(described_gpu):
+    def pointwise(*channels):
+        conv = nn.Conv2d(*channels, 1, bias=False, device="meta", dtype=torch.bfloat16)
+        return conv, nn.BatchNorm2d(channels[1], device="meta")
+
+    Chain([pointwise(64, 256), pointwise(256, 256), pointwise(256, 64)] * 13)(images())
+    assert len(described_gpu) > 1 and {each.output.shape[1] for each in described_gpu} == {64}
+
+
+def test_a_new_size_plans_only_the_segments_whose_images_are_new(described_gpu):
+    chain = narrowing()
+    chain(images((2, 32, 64, 64)))
+    first = described_gpu.copy()
+    chain(images((2, 32, 63, 64)))
+    second = described_gpu[len(first) :]
+    assert second[0] is not first[0] and second[1:] == first[1:] != []
+    chain.modules[-1].requires_grad_(False)
+    chain(images((2, 32, 64, 63)))
+    assert len(described_gpu[-1].gradients) < len(first[-1].gradients)
 
 
 def test_a_frozen_prefix_saves_nothing_and_has_no_backward(described_gpu):
@@ -191,37 +245,28 @@ def test_parameters_gradients_share_one_allocation_for_each_dtype(described_gpu)
     assert [gradient.pack for gradient in program.gradients].count(None) == 1  # The input's.
 
 
-def launcher_of(program, which):
-    """With cuDNN turned off, which then has no workspace. It takes a GPU, but launches nothing."""
-    return program.binary.launcher(which, 0, (False,) * 4, lambda _: None)
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("skip, alive", [(None, 2), (3, 3)])
 def test_forwards_scratch_is_little_more_than_what_is_alive_at_once(skip, alive, described_gpu):
     input = images((4, 64, 32, 32))
     with torch.no_grad():
         Chain([layer()] * 60, skip)(input)
     (program,) = described_gpu
-    assert launcher_of(program, FORWARD).scratch_bytes <= (alive + 0.5) * input.nbytes
+    assert program.binary.scratch_bytes(FORWARD) <= (alive + 0.5) * input.nbytes
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("skip, alive", [(None, 2), (3, 3)])
 def test_backwards_is_too(skip, alive, described_gpu):
     input = images((16, 64, 32, 32))
     with mock.patch.multiple(cutting, _LEAST_BYTES=1 << 30, _LEAST_MEMBERS=9):  # One segment.
         Chain([layer()] * 9, skip)(input)
     (program,) = described_gpu
-    assert launcher_of(program, BACKWARD).scratch_bytes <= (alive + 0.5) * input.nbytes
+    assert program.binary.scratch_bytes(BACKWARD) <= (alive + 0.5) * input.nbytes
 
 
-@pytest.mark.gpu
 def test_packing_is_linear_in_the_number_of_layers(described_gpu):
     def seconds(count):
         with torch.no_grad():
             Chain([layer()] * count, skip=2)(images((2, 64, 4, 4)))
-        launcher_of(program := described_gpu.pop(), FORWARD)  # The first makes CUDA's context.
-        return seconds_of(lambda: launcher_of(program, FORWARD))
+        return seconds_of(lambda: described_gpu.pop().binary.scratch_bytes(FORWARD))
 
     assert_linear(seconds)

@@ -16,6 +16,10 @@ namespace fcb {
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
 
+// Of a 16-bit T.
+template <class T>
+using PairOf = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+
 template <class To, class From>
 __device__ __forceinline__ To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -36,7 +40,12 @@ __device__ __forceinline__ auto pack_pair(float first, float second) {
   }
 }
 
-// The same for a 16-bit T, with negative values turned to zeros. NaN stays.
+template <class T>
+__device__ __forceinline__ PairOf<T> twice(float value) {
+  return bit_cast<PairOf<T>>(pack_pair<T>(value, value));
+}
+
+// As pack_pair for a 16-bit T, with negative values turned to zeros. NaN stays.
 template <class T>
 __device__ __forceinline__ uint32_t pack_rectified(float first, float second) {
   uint32_t word;

@@ -1,7 +1,7 @@
 // Each activation's value and derivative. At kinks and on NaN they do what PyTorch's do.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "common/elements.cuh"
 #include "functors/params.h"
 
 namespace fcb {
@@ -107,6 +107,19 @@ __device__ __forceinline__ void with_activation(const Normalization& norm, Funct
     function(Gelu{});
   } else {
     function(GeluTanh{});
+  }
+}
+
+// Two values, activated and rounded to a 16-bit T. Clamping the pair takes fewer instructions.
+template <class T, class Function>
+__device__ __forceinline__ uint32_t pack_activated(Function activation, float first, float second) {
+  if constexpr (std::is_same_v<Function, Relu>) {
+    return pack_rectified<T>(first, second);
+  } else if constexpr (std::is_same_v<Function, Relu6>) {
+    const auto rectified = bit_cast<PairOf<T>>(pack_rectified<T>(first, second));
+    return bit_cast<uint32_t>(__hmin2_nan(rectified, twice<T>(6)));
+  } else {
+    return pack_pair<T>(activation.value(first), activation.value(second));
   }
 }
 

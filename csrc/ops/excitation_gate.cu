@@ -1,20 +1,53 @@
-// The small part of a squeeze-and-excitation block. One block takes a sample through both weights.
-// It is short of nothing but loads in flight, so it has as many threads as a block may.
+// The small part of a squeeze-and-excitation block. One block takes one or two samples through both
+// weights. It is short of nothing but loads in flight, so it has as many threads as a block may.
 #include "common/elements.cuh"
 #include "common/launch.cuh"
 #include "functors/activation.cuh"
-#include "ops/excitation.h"
+#include "ops/excitation.cuh"
 
 namespace fcb {
 namespace {
 
 constexpr int kThreads = 1024, kInFlight = 8;
 
+// The block's two samples. Where there is no second, the first stands in for it and writes again.
+struct Samples {
+  int64_t first, second;
+
+  __device__ explicit Samples(int batch)
+      : first(blockIdx.x), second(blockIdx.x + (blockIdx.x + gridDim.x < batch ? gridDim.x : 0)) {}
+
+  // Of a table of [batch][width].
+  __device__ float2 load(const float* table, int width, int column) const {
+    return {table[first * width + column], table[second * width + column]};
+  }
+  __device__ void store(float* table, int width, int column, float2 pair) const {
+    table[first * width + column] = pair.x, table[second * width + column] = pair.y;
+  }
+};
+
+// In shared memory, with a pair for the samples in each entry.
+struct Vectors {
+  float2 *wide, *narrow, *scratch;
+
+  __device__ explicit Vectors(const Excitation& excitation) {
+    extern __shared__ float2 pairs[];
+    wide = pairs, narrow = wide + excitation.channels,
+    scratch = narrow + excitation.hidden_channels;
+  }
+
+  static int bytes(const Excitation& excitation) {
+    return (excitation.channels + excitation.hidden_channels + kThreads) * sizeof(float2);
+  }
+};
+
+__device__ __forceinline__ float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+
 // The sum of matrix[i * stride] * vector[i], for i from `first` to below `end` in steps of `step`.
 template <class W>
-__device__ __forceinline__ float dot(const W* matrix, int stride, const float* vector, int first,
-                                     int end, int step) {
-  float sum = 0;
+__device__ __forceinline__ float2 dot(const W* matrix, int stride, const float2* vector, int first,
+                                      int end, int step) {
+  float2 sum{};
 #pragma unroll 1
   for (; first < end; first += kInFlight * step) {
     W entries[kInFlight];
@@ -23,7 +56,9 @@ __device__ __forceinline__ float dot(const W* matrix, int stride, const float* v
       entries[k] = matrix[min(first + k * step, end - 1) * stride];
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
-      if (first + k * step < end) sum = fmaf(entries[k], vector[first + k * step], sum);
+      if (first + k * step >= end) continue;
+      const float2 pair = vector[first + k * step];
+      sum = {fmaf(entries[k], pair.x, sum.x), fmaf(entries[k], pair.y, sum.y)};
     }
   }
   return sum;
@@ -32,13 +67,15 @@ __device__ __forceinline__ float dot(const W* matrix, int stride, const float* v
 // Calls `use(row, its entry of matrix * vector)`. A team of lanes reads along each row.
 template <class W, class Use>
 __device__ __forceinline__ void multiply(const W* matrix, int rows, int columns,
-                                         const float* vector, Use use) {
+                                         const float2* vector, Use use) {
   const int team = columns > 16 * kInFlight ? 32 : 8, lane = threadIdx.x % team;
   for (int first = 0; first < rows; first += kThreads / team) {
     const int row = first + threadIdx.x / team;
-    float sum = dot(matrix + row * columns, 1, vector, lane, row < rows ? columns : 0, team);
-    for (int distance = 1; distance < team; distance *= 2)
-      sum += __shfl_xor_sync(~0u, sum, distance);
+    float2 sum = dot(matrix + row * columns, 1, vector, lane, row < rows ? columns : 0, team);
+    for (int distance = 1; distance < team; distance *= 2) {
+      sum = sum +
+            float2{__shfl_xor_sync(~0u, sum.x, distance), __shfl_xor_sync(~0u, sum.y, distance)};
+    }
     if (row < rows && lane == 0) use(row, sum);
   }
 }
@@ -46,7 +83,8 @@ __device__ __forceinline__ void multiply(const W* matrix, int rows, int columns,
 // Calls `use(column, its entry of matrix^T * vector)`. Teams as wide as the matrix share its rows.
 template <class W, class Use>
 __device__ __forceinline__ void multiply_transposed(const W* matrix, int rows, int columns,
-                                                    const float* vector, float* scratch, Use use) {
+                                                    const float2* vector, float2* scratch,
+                                                    Use use) {
   const int width = ceil_div(columns, ceil_div(columns, kThreads));
   const int teams = min(kThreads / width, ceil_div(rows, kInFlight)), team = threadIdx.x / width;
   for (int first = 0; first < columns; first += width) {
@@ -55,8 +93,8 @@ __device__ __forceinline__ void multiply_transposed(const W* matrix, int rows, i
     scratch[threadIdx.x] = dot(matrix + column, columns, vector, team, busy ? rows : 0, teams);
     __syncthreads();
     if (busy && team == 0) {
-      float sum = 0;
-      for (int other = 0; other < teams; ++other) sum += scratch[other * width + threadIdx.x];
+      float2 sum{};
+      for (int other = 0; other < teams; ++other) sum = sum + scratch[other * width + threadIdx.x];
       use(column, sum);
     }
     __syncthreads();
@@ -76,16 +114,18 @@ __device__ __forceinline__ void prefetch_weights(const Excitation& excitation,
   }
 }
 
-// Adds up the sample's shares, into the first of them and into `wide`.
-__device__ __forceinline__ void add_up_splits(const Excitation& excitation, float* shares,
-                                              float* wide) {
-  const int64_t pitch = int64_t{excitation.batch} * excitation.channels;
-  shares += int64_t{blockIdx.x} * excitation.channels;
-  for (int channel = threadIdx.x; channel < excitation.channels; channel += kThreads) {
-    float sum = 0;
+// Adds up each sample's shares, into the first of them and into `wide`.
+__device__ __forceinline__ void add_up_splits(const Excitation& excitation, const Samples& samples,
+                                              float* shares, float2* wide) {
+  const int channels = excitation.channels;
+  const int64_t pitch = int64_t{excitation.batch} * channels;
+  for (int channel = threadIdx.x; channel < channels; channel += kThreads) {
+    float2 sum{};
 #pragma unroll 4
-    for (int split = 0; split < excitation.splits; ++split) sum += shares[split * pitch + channel];
-    wide[channel] = shares[channel] = sum;
+    for (int split = 0; split < excitation.splits; ++split) {
+      sum = sum + samples.load(shares + split * pitch, channels, channel);
+    }
+    samples.store(shares, channels, channel, wide[channel] = sum);
   }
   __syncthreads();
 }
@@ -103,30 +143,55 @@ __global__ void __launch_bounds__(kThreads, 1)
     gate_kernel(const __grid_constant__ Excitation excitation,
                 const __grid_constant__ ExcitationParameters parameters,
                 const __grid_constant__ ExcitationState state) {
-  __shared__ float wide[Excitation::kMaxChannels], narrow[Excitation::kMaxChannels];
+  const Vectors vectors(excitation);
+  float2 *const wide = vectors.wide, *const narrow = vectors.narrow;
   const int channels = excitation.channels, hidden = excitation.hidden_channels;
-  const int64_t sample = blockIdx.x;
-  const auto bias = [&](void* data, int channel) {
-    return load(Tensor1d{data, 1, excitation.parameter_dtype}, channel);
+  const Samples samples(excitation.batch);
+  const auto biased = [&](float2 pair, void* data, int channel) {
+    const float bias = load(Tensor1d{data, 1, excitation.parameter_dtype}, channel);
+    return pair + float2{bias, bias};
   };
   wait_for_previous_kernel();
   prefetch_weights<W>(excitation, parameters);
-  add_up_splits(excitation, state.squeezed, wide);
+  add_up_splits(excitation, samples, state.squeezed, wide);
   multiply(static_cast<const W*>(parameters.reduce_weight), hidden, channels, wide,
-           [&](int row, float sum) { narrow[row] = sum; });
+           [&](int row, float2 sum) { narrow[row] = sum; });
   __syncthreads();
   for (int i = threadIdx.x; i < hidden; i += kThreads) {
-    const float z = narrow[i] + bias(parameters.reduce_bias, i);
-    with_hidden_activation(excitation, [&](auto activation) { narrow[i] = activation.value(z); });
-    state.hidden[sample * hidden + i] = z, state.activated[sample * hidden + i] = narrow[i];
+    const float2 z = biased(narrow[i], parameters.reduce_bias, i);
+    float2 activated;
+    with_hidden_activation(excitation, [&](auto activation) {
+      activated = {activation.value(z.x), activation.value(z.y)};
+    });
+    samples.store(state.hidden, hidden, i, z);
+    samples.store(state.activated, hidden, i, narrow[i] = activated);
   }
   __syncthreads();
   multiply(static_cast<const W*>(parameters.expand_weight), channels, hidden, narrow,
-           [&](int row, float sum) { wide[row] = sum; });
+           [&](int row, float2 sum) { wide[row] = sum; });
   __syncthreads();
   for (int i = threadIdx.x; i < channels; i += kThreads) {
-    state.exciting[sample * channels + i] = wide[i] + bias(parameters.expand_bias, i);
+    samples.store(state.exciting, channels, i, biased(wide[i], parameters.expand_bias, i));
   }
+}
+
+// `index` is that of a sample's channel.
+__device__ __forceinline__ void finish_pending_sums(const Excitation& excitation, int64_t index,
+                                                    float logit, float grad_mean,
+                                                    const PendingSums& sums) {
+  const int64_t pitch = int64_t{excitation.batch} * excitation.channels;
+  float4 total{};
+#pragma unroll 4
+  for (int split = 0; split < excitation.splits; ++split) {
+    const float4 own = static_cast<const float4*>(sums.of_splits)[split * pitch + index];
+    total = {total.x + own.x, total.y + own.y, total.z + own.z, total.w + own.w};
+  }
+  const float factor = gate(excitation.hard_gate, logit),
+              addend = grad_mean * (1.0f / excitation.pixels);
+  if (sums.gates) static_cast<float2*>(sums.gates)[index] = {factor, addend};
+  if (!sums.partials) return;
+  static_cast<float2*>(sums.partials)[index] = {fmaf(factor, total.x, addend * total.z),
+                                                fmaf(factor, total.y, addend * total.w)};
 }
 
 template <class W>
@@ -134,24 +199,31 @@ __global__ void __launch_bounds__(kThreads, 1)
     gate_backward_kernel(const __grid_constant__ Excitation excitation,
                          const __grid_constant__ ExcitationParameters parameters,
                          const __grid_constant__ ExcitationState state,
-                         const __grid_constant__ ExcitationState gradients) {
-  __shared__ float wide[Excitation::kMaxChannels], narrow[Excitation::kMaxChannels];
-  __shared__ float scratch[kThreads];
+                         const __grid_constant__ ExcitationState gradients,
+                         const PendingSums sums) {
+  const Vectors vectors(excitation);
   const int channels = excitation.channels, hidden = excitation.hidden_channels;
-  const int64_t sample = blockIdx.x;
+  const Samples samples(excitation.batch);
   wait_for_previous_kernel();
   prefetch_weights<W>(excitation, parameters);
-  add_up_splits(excitation, gradients.squeezed, wide);
-  multiply_transposed(static_cast<const W*>(parameters.expand_weight), channels, hidden, wide,
-                      scratch, [&](int i, float sum) {
+  add_up_splits(excitation, samples, gradients.squeezed, vectors.wide);
+  multiply_transposed(static_cast<const W*>(parameters.expand_weight), channels, hidden,
+                      vectors.wide, vectors.scratch, [&](int i, float2 sum) {
+                        const float2 z = samples.load(state.hidden, hidden, i);
                         with_hidden_activation(excitation, [&](auto activation) {
-                          narrow[i] = activation.gradient(state.hidden[sample * hidden + i], sum);
+                          sum = {activation.gradient(z.x, sum.x), activation.gradient(z.y, sum.y)};
                         });
-                        gradients.hidden[sample * hidden + i] = narrow[i];
+                        samples.store(gradients.hidden, hidden, i, vectors.narrow[i] = sum);
                       });
-  multiply_transposed(static_cast<const W*>(parameters.reduce_weight), hidden, channels, narrow,
-                      scratch,
-                      [&](int i, float sum) { gradients.exciting[sample * channels + i] = sum; });
+  multiply_transposed(static_cast<const W*>(parameters.reduce_weight), hidden, channels,
+                      vectors.narrow, vectors.scratch, [&](int i, float2 sum) {
+                        samples.store(gradients.exciting, channels, i, vectors.wide[i] = sum);
+                      });
+  for (int i = threadIdx.x; sums.of_splits && i < 2 * channels; i += kThreads) {
+    const int64_t index = (i % 2 ? samples.second : samples.first) * channels + i / 2;
+    const float grad_mean = reinterpret_cast<const float*>(vectors.wide)[i];
+    finish_pending_sums(excitation, index, state.exciting[index], grad_mean, sums);
+  }
 }
 
 constexpr int kWarps = 16, kTileNarrow = 8;
@@ -209,17 +281,20 @@ __global__ void __launch_bounds__(32 * kWarps)
 void launch_gate(const Stream& stream, const Excitation& excitation,
                  const ExcitationParameters& parameters, const ExcitationState& state) {
   with_type(excitation.parameter_dtype, [&](auto element) {
-    launch<gate_kernel<decltype(element)>>(stream, excitation.batch, kThreads, 0, excitation,
-                                           parameters, state);
+    launch<gate_kernel<decltype(element)>>(stream, excitation.gate_blocks, kThreads,
+                                           Vectors::bytes(excitation), excitation, parameters,
+                                           state);
   });
 }
 
 void launch_gate_backward(const Stream& stream, const Excitation& excitation,
                           const ExcitationParameters& parameters, const ExcitationState& state,
-                          const ExcitationState& gradients, const ExcitationParameters& results) {
+                          const ExcitationState& gradients, const PendingSums& sums,
+                          const ExcitationParameters& results) {
   with_type(excitation.parameter_dtype, [&](auto element) {
-    launch<gate_backward_kernel<decltype(element)>>(stream, excitation.batch, kThreads, 0,
-                                                    excitation, parameters, state, gradients);
+    launch<gate_backward_kernel<decltype(element)>>(stream, excitation.gate_blocks, kThreads,
+                                                    Vectors::bytes(excitation), excitation,
+                                                    parameters, state, gradients, sums);
   });
   if (results.reduce_weight || results.reduce_bias || results.expand_weight ||
       results.expand_bias) {

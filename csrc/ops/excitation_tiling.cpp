@@ -11,17 +11,16 @@ std::optional<Excitation> plan_excitation(Excitation plan, const DeviceFacts& de
       weights > (plan.hidden_channels <= plan.pixels ? 1 << 20 : 1 << 18)) {
     return std::nullopt;
   }
-  plan.vectors = plan.channels * element_bytes(plan.dtype) / kVectorBytes;
-  plan.tiles = ceil_div(plan.vectors, Excitation::kMaxWidth);
-  plan.width = ceil_div(plan.vectors, plan.tiles);
+  plan.tiles = ChannelTiles::of(plan.channels * element_bytes(plan.dtype) / kVectorBytes);
 
   // Splits fill the GPU, and one block adds up all of a sample's.
   constexpr int kBlocksPerSm = 8, kLeastLoads = 16, kMostSplits = 64;
-  const int rows = Excitation::kPassThreads / plan.width;
-  const int filling = kBlocksPerSm * device.multiprocessors / (plan.batch * plan.tiles);
+  const int rows = plan.tiles.rows();
+  const int filling = kBlocksPerSm * device.multiprocessors / (plan.batch * plan.tiles.count);
   const int splits = std::min({filling, plan.pixels / (kLeastLoads * rows), kMostSplits});
   plan.split_pixels = ceil_div(plan.pixels, std::max(splits, 1));
   plan.splits = ceil_div(plan.pixels, plan.split_pixels);
+  plan.gate_blocks = plan.batch > device.multiprocessors ? ceil_div(plan.batch, 2) : plan.batch;
   return plan;
 }
 

@@ -36,6 +36,14 @@ void describe_convolution(LayerSite& site) {
   shape.input = image_strides(site.input), shape.weight = image_strides(site.weight);
 }
 
+bool is_pooled(const Outline& outline, const Layer& layer) {
+  const std::vector<int32_t>& readers = outline.readers[layer.output];
+  if (readers.size() != 1 || !outline.graph.values[layer.output].gradient) return false;
+  const auto* const pool = std::get_if<Pool>(&outline.graph.nodes[readers[0]]);
+  return pool && takes_pending(*pool) && clamps(layer.activation) && layer.channels_last &&
+         layer.residual == kAbsent && layer.sample_scale == kAbsent;
+}
+
 LayerSite describe(const Outline& outline, const Layer& layer) {
   const Value &input = outline.graph.values[layer.input],
               &output = outline.graph.values[layer.output];
@@ -54,6 +62,7 @@ LayerSite describe(const Outline& outline, const Layer& layer) {
   facts.residual_after_activation = layer.residual_after_activation;
   facts.has_sample_scale = layer.sample_scale != kAbsent;
   if (layer.conv) describe_convolution(site);
+  site.is_pooled = is_pooled(outline, layer);
   return site;
 }
 
@@ -67,11 +76,12 @@ bool Offers::wants(Route route, const char* obstacle) {
 
 void Offers::rule_out(const char* obstacle) { obstacle_ = ruled_out_ = obstacle; }
 
-void Offers::offer(Route route, Draft draft, double handicap) {
+void Offers::offer(Route route, LayerDraft&& draft, double handicap) {
   const double cycles = draft.cycles() + handicap;
   if (best_ && cycles >= cycles_) return;
   draft.decision.route = kRouteNames[static_cast<int>(route)];
   if (forced_) draft.decision.reason = "forced";
+  offer_expansion(draft);
   best_ = std::move(draft), cycles_ = cycles;
 }
 

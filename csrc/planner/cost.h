@@ -26,5 +26,6 @@ struct Choice {
 
 // Of a kernel that has next to nothing to do, on an H100.
 constexpr double kSmallKernelCycles = 3700;
+constexpr double kMergeSumsCycles = kSmallKernelCycles / 2;
 
 }  // namespace fcb

@@ -71,22 +71,22 @@ void add_gradients(LayerDraft& draft, BufferId grad_y, const Pending* pending) {
   if (dgrad) dgrad->add_to(draft, {{{grad_y, draft.weight}}});
 }
 
-Draft draft_stored(const LayerSite& site) {
+LayerDraft draft_stored(const LayerSite& site) {
   LayerDraft draft(site, "dense", stored_reason(site.facts));
   const auto dense = plan_dense(describe_dense(site.facts), {DenseWork::kStore}, site.device());
   const DenseTiling& tiling = dense.conv.tiling;
   const BufferId y =
       add_stored_forward<launch_dense_store>(draft, dense, tiling.partials(), describe(tiling));
   if (draft.needs_grad()) add_gradients(draft, draft.gradient_of_y(y), nullptr);
-  return std::move(draft);
+  return draft;
 }
 
 // The same on a pending input, which both fprop and wgrad finish for themselves.
-std::optional<Draft> draft_stored_on_pending(const LayerSite& site) {
+std::optional<LayerDraft> draft_stored_on_pending(const LayerSite& site) {
   LayerDraft draft(site, "dense", stored_reason(site.facts));
-  const Draft* const writer = draft.own_writer(site.layer.input, site.dense(site.input.shape));
-  const Pending* const pending = writer && writer->pending ? &*writer->pending : nullptr;
-  if (!pending || !plan_matmul_wgrad(site.facts, true, site.device())) return std::nullopt;
+  const Pending* const pending = draft.pending_of(site.layer.input, site.dense(site.input.shape));
+  if (!pending || !clamps(pending->norm.activation)) return std::nullopt;
+  if (!plan_matmul_wgrad(site.facts, true, site.device())) return std::nullopt;
   draft.input = pending->y, draft.saved_cycles += pending->saved_cycles;
   draft.decision.kept.erase("input");
   const auto dense =
@@ -107,7 +107,7 @@ std::optional<Draft> draft_stored_on_pending(const LayerSite& site) {
   draft.find_statistics(moments, tiling.partials());
   draft.apply(conv.output);
   add_gradients(draft, draft.gradient_of_y(conv.output), pending);
-  return std::move(draft);
+  return draft;
 }
 
 // The same as add_dense_output, if it pays to convolve the residual too.
@@ -148,26 +148,29 @@ bool add_output_with_shortcut(LayerDraft& draft, const Choice<DenseConv>& alone,
 
 void add_dense_output(LayerDraft& draft, const Choice<DenseConv>& dense, BufferId mask) {
   if (add_output_with_shortcut(draft, dense, mask)) return;
-  add_dense_eval(draft, dense, draft.norm, mask, draft.output);
+  draft.add(kForward, dense_eval_step(draft, dense, draft.norm, mask, draft.output));
+  if (draft.is_remakable()) {
+    draft.remake = {dense_eval_step(draft, dense, draft.saved_norm(), kAbsent, draft.output)};
+  }
   if (draft.residual != kAbsent || draft.norm.activation != Activation::kNone) return;
   draft.shortcut = {dense.conv.terms[0].patches, draft.input, draft.weight, draft.norm,
                     dense.cycles};
 }
 
-void add_dense_eval(LayerDraft& draft, const Choice<DenseConv>& dense, const NormOperands& norm,
-                    BufferId mask, BufferId output) {
+Step dense_eval_step(const LayerDraft& draft, const Choice<DenseConv>& dense,
+                     const NormOperands& norm, BufferId mask, BufferId output) {
   const ConvOperands<DenseConv> conv{dense.conv, draft.input, draft.weight, output};
   const BufferId residual = draft.residual;
   const bool after_activation = draft.site.facts.residual_after_activation;
-  draft.add(kForward, {"eval",
-                       dense.cycles,
-                       norm.buffers() + Buffers{conv.input, conv.weight, residual},
-                       {mask, output},
-                       [=](const Frame& frame) {
-                         launch_dense_eval(frame.stream, conv.at(frame), norm.at(frame),
-                                           {frame.at(residual), after_activation}, frame.at(mask));
-                       },
-                       describe(dense.conv.tiling)});
+  return {"eval",
+          dense.cycles,
+          norm.buffers() + Buffers{conv.input, conv.weight, residual},
+          {mask, output},
+          [=](const Frame& frame) {
+            launch_dense_eval(frame.stream, conv.at(frame), norm.at(frame),
+                              {frame.at(residual), after_activation}, frame.at(mask));
+          },
+          describe(dense.conv.tiling)};
 }
 
 void offer_dense_routes(const LayerSite& site, Offers& offers) {

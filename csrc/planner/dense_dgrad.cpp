@@ -69,7 +69,7 @@ DenseDgrad::DenseDgrad(const LayerDraft& draft, const DenseConv& conv)
 }
 
 double DenseDgrad::merge_cycles() const {
-  return edge_.reduction && edge_.reduction->sums ? kSmallKernelCycles / 2 : 0;
+  return edge_.reduction && edge_.reduction->sums ? kMergeSumsCycles : 0;
 }
 
 // A dgrad that follows can add this share as it is, and then nobody reads the scattered one.
@@ -96,14 +96,7 @@ void DenseDgrad::add_to(LayerDraft& draft, const DgradOperands& operands) const 
   if (edge_.join_cycles) work.join = {draft.steps[kBackward].size(), step};
   draft.add(kBackward, step({}));
 
-  if (step.sums) {
-    BackwardOperands merge = *step.sums;
-    merge.y = merge.grad_output = kAbsent;
-    draft.add(kBackward, {"merge_sums", merge_cycles(), merge.reads(),
-                          merge.writes() + Buffers{merge.corrections}, [=](const Frame& frame) {
-                            launch_merge_sums(frame.stream, merge.at(frame), partials);
-                          }});
-  }
+  if (step.sums) draft.add(kBackward, merge_sums_step(*step.sums, step.sums->partials, partials));
   if (!subsampling.skips_pixels()) return;
   draft.add(kBackward, {"scatter",
                         scatter_cycles_,

@@ -13,43 +13,177 @@ const char* folding_obstacle(const LayerFacts& facts) {
   return facts.has_residual ? kAddsNoResidual : nullptr;
 }
 
-void add_backward(LayerDraft& draft, const Choice<DepthwiseConv>& depthwise, BufferId y) {
+// For the stored route.
+struct StoredOperands : DepthwiseOperands {
+  std::optional<NormOperands> pending;
+
+  Buffers reads() const {
+    return Buffers{input, weight} + (pending ? pending->buffers() : Buffers{});
+  }
+
+  DepthwiseConv at(const Frame& frame, BufferId partials = kAbsent) const {
+    DepthwiseConv placed = DepthwiseOperands::at(frame);
+    if (pending) placed.pending.norm = pending->at(frame);
+    placed.pending.partials = frame.at(partials);
+    return placed;
+  }
+};
+
+Choice<DepthwiseConv> choice_for(const LayerSite& site, DepthwiseInput input) {
+  const LayerFacts& facts = site.facts;
+  DepthwiseConv conv = plan_depthwise(facts, input, site.device());
+  const int64_t size = facts.shape.kernel_width;
+  conv.shape.weight = {size * size, 1, size, 1};
+  return {conv,
+          5000 + 1.2 * memory_cycles(facts.input_bytes() + facts.output_bytes(), site.device())};
+}
+
+void add_backward(LayerDraft& draft, const StoredOperands& forward, double cycles) {
   // Such a residual needs a SavedActivation, which the fused kernel does not read.
   if (draft.site.facts.activates_residual())
-    return add_library_gradients(draft, draft.gradient_of_y(y));
-  const BackwardOperands backward = draft.start_backward(y);
+    return add_library_gradients(draft, draft.gradient_of_y(forward.output));
+  const BackwardOperands backward = draft.start_backward(forward.output);
   draft.gather_sums(backward);
   draft.residual_gradient();
   if (!draft.operands_need_grad()) return;
-  const DepthwiseOperands conv{depthwise.conv, draft.input, draft.weight, kAbsent};
-  auto gradients = draft.weight_gradient(depthwise.conv.backward_workspace_bytes(), true);
+  StoredOperands conv = forward;
+  conv.output = kAbsent;
+  auto gradients = draft.weight_gradient(conv.conv.backward_workspace_bytes(), true);
   gradients.input = draft.input_gradient();
+
   const InputEdge edge = draft.input_edge();
-  const Activation of_input =
-      edge.reduction && !edge.join_cycles ? edge.reduction->of_value : Activation::kNone;
-  if (of_input != Activation::kNone) draft.take_reduction(*edge.reduction);
-  draft.add(kBackward, {"depthwise_gradients",
-                        2 * depthwise.cycles,
-                        backward.reads() + Buffers{conv.input, conv.weight},
-                        gradients.buffers(),
-                        [=](const Frame& frame) {
-                          launch_depthwise_dgrad_wgrad(frame.stream, conv.at(frame),
-                                                       backward.at(frame), gradients.at(frame),
-                                                       of_input);
-                        },
-                        {{"masks", of_input != Activation::kNone}}});
+  const Reduction* const offered = edge.join_cycles ? nullptr : edge.reduction;
+  const Activation of_input = offered ? offered->of_value : Activation::kNone;
+  const bool sums = offered && offered->sums && conv.pending && conv.conv.pending.normalizes;
+  if (sums || of_input != Activation::kNone) draft.take_reduction(*offered);
+  const int32_t count = conv.conv.backward.partials();
+  const BufferId partials =
+      sums ? draft.room_for_sums(conv.conv.shape.in_channels, count) : kAbsent;
+
+  const auto step_with = [=](BufferId gates) -> Step {
+    BackwardOperands own = backward;
+    own.gates = gates;
+    return {
+        "depthwise_gradients",
+        cycles,
+        own.reads() + conv.reads(),
+        gradients.buffers() + Buffers{partials},
+        [=](const Frame& frame) {
+          launch_depthwise_dgrad_wgrad(frame.stream, conv.at(frame, partials), own.at(frame),
+                                       gradients.at(frame), of_input);
+        },
+        {{"masks", of_input != Activation::kNone}, {"sums", sums}, {"gates", gates != kAbsent}}};
+  };
+  draft.gating = {draft.steps[kBackward].size(), step_with};
+  draft.add(kBackward, step_with(kAbsent));
+  if (sums) draft.add(kBackward, merge_sums_step(*offered->sums, partials, count));
+}
+
+// The `added` cycles are for work on a pending input, in forward and in backward.
+void add_stored(LayerDraft& draft, const Choice<DepthwiseConv>& depthwise,
+                const std::optional<NormOperands>& pending, std::pair<double, double> added) {
+  save_for_passes(draft);
+  const StoredOperands conv{{depthwise.conv, draft.input, draft.weight, draft.room_for_y()},
+                            pending};
+  const BufferId moments = draft.room_for_moments(conv.conv.partials());
+  draft.add(kForward, {"store",
+                       depthwise.cycles + added.first,
+                       conv.reads(),
+                       {conv.output, moments},
+                       [=](const Frame& frame) {
+                         launch_depthwise_store(frame.stream, conv.at(frame),
+                                                frame.at<Moments>(moments));
+                       },
+                       {{"pending", pending.has_value()}}});
+  draft.find_statistics(moments, conv.conv.partials());
+  draft.apply(conv.output);
+  if (draft.needs_grad()) add_backward(draft, conv, 2 * depthwise.cycles + added.second);
+}
+
+// From the instructions for each element. With a stride, the wait for memory hides some of them.
+std::pair<double, double> pending_cycles(const LayerSite& site, Activation activation,
+                                         bool normalizes) {
+  constexpr double kInstructionsPerCycle = 83;
+  const double elements =
+      site.facts.input_bytes() / 2 * (site.facts.shape.stride_width > 1 ? 0.7 : 1);
+  const double unit = elements / (kInstructionsPerCycle * site.device().multiprocessors);
+  const double value = 3 * normalizes + (clamps(activation) ? 2.5 : 6.5);
+  const double derivative = 5 * normalizes + (clamps(activation) ? 3 : 10);
+  return {1.25 * value * unit, (value + derivative) * unit};
+}
+
+// The stored route, on an input that is not written, if its writer offers that.
+std::optional<LayerDraft> draft_on_pending(const LayerSite& site) {
+  LayerDraft draft(site, "depthwise", stored_reason(site.facts));
+  const Draft* const writer = draft.own_writer(site.layer.input, site.dense(site.input.shape));
+  if (!writer || !(writer->pending || writer->pre_activation) || site.facts.activates_residual())
+    return std::nullopt;
+  draft.decision.kept.erase("input");
+  NormOperands norm;
+  if (const auto& pending = writer->pending) {
+    draft.input = pending->y, norm = pending->norm, draft.saved_cycles += pending->saved_cycles;
+  } else {
+    const PreActivation& offered = *writer->pre_activation;
+    draft.add(kForward, offered.step);
+    draft.input = offered.step.writes.back(), norm = offered.norm;
+    draft.saved_cycles += offered.saved_cycles;
+    draft.input_work.value = site.layer.input, draft.input_work.derives = true;
+  }
+  Choice<DepthwiseConv> depthwise = choice_for(site, DepthwiseInput::kPending);
+  const bool normalizes = depthwise.conv.pending.normalizes = writer->pending.has_value();
+  add_stored(draft, depthwise, norm, pending_cycles(site, norm.activation, normalizes));
+  return draft;
+}
+
+// The folded route, on an input that is never written.
+std::optional<LayerDraft> draft_expanding(const LayerSite& site, const DepthwiseConv& plain) {
+  LayerDraft draft(site, "depthwise", kFoldsReason);
+  const Draft* const writer = draft.own_writer(site.layer.input, site.dense(site.input.shape));
+  if (!writer || !writer->expansion) return std::nullopt;
+  const Expansion expansion = *writer->expansion;
+  const Extents narrow = draft.layout(expansion.input).shape;
+  const auto planned = plan_expanding(plain, narrow[1], expansion.norm.activation, site.device());
+  if (!planned) return std::nullopt;
+
+  draft.saved_cycles += expansion.saved_cycles;
+  const BufferId input = draft.align(kForward, expansion.input, site.dense(narrow));
+  const BufferId weight =
+      draft.align(kForward, expansion.weight, site.dense(draft.layout(expansion.weight).shape));
+  const DepthwiseOperands conv{planned->conv, input, draft.weight, draft.output};
+  const DepthwiseTiling& tiling = planned->conv.fprop;
+  draft.add(kForward,
+            {"eval_with_expansion",
+             planned->cycles,
+             draft.norm.buffers() + expansion.norm.buffers() + Buffers{input, weight, conv.weight},
+             {conv.output},
+             [=, norm = draft.norm](const Frame& frame) {
+               DepthwiseConv placed = conv.at(frame);
+               placed.expansion.weight = frame.at(weight);
+               placed.expansion.norm = expansion.norm.at(frame);
+               launch_depthwise_eval(frame.stream, placed, norm.at(frame));
+             },
+             {{"sectors", tiling.sectors}, {"runs", tiling.runs}, {"strips", tiling.strips}}});
+  return draft;
 }
 
 }  // namespace
 
+void offer_expansion(LayerDraft& draft) {
+  const LayerFacts& facts = draft.site.facts;
+  const ConvShape& shape = facts.shape;
+  if (facts.needs_grad || facts.batch_statistics || facts.has_residual || facts.has_sample_scale)
+    return;
+  if (!facts.has_convolution || facts.groups != 1 || shape.padding_height + shape.padding_width)
+    return;
+  if (shape.kernel_height * shape.kernel_width * shape.stride_height * shape.stride_width > 1)
+    return;
+  draft.expansion = {draft.input, draft.weight, draft.norm, draft.cycles()};
+}
+
 void offer_depthwise_routes(const LayerSite& site, Offers& offers) {
   const LayerFacts& facts = site.facts;
   if (const char* obstacle = depthwise_obstacle(facts)) return offers.rule_out(obstacle);
-  Choice<DepthwiseConv> depthwise{
-      plan_depthwise(facts, site.device()),
-      5000 + 1.2 * memory_cycles(facts.input_bytes() + facts.output_bytes(), site.device())};
-  const int64_t size = facts.shape.kernel_width;
-  depthwise.conv.shape.weight = {size * size, 1, size, 1};
+  const Choice<DepthwiseConv> depthwise = choice_for(site, DepthwiseInput::kWritten);
 
   if (offers.wants(Route::kFolded, folding_obstacle(facts))) {
     LayerDraft draft(site, "depthwise", kFoldsReason);
@@ -62,13 +196,14 @@ void offer_depthwise_routes(const LayerSite& site, Offers& offers) {
                            launch_depthwise_eval(frame.stream, conv.at(frame), norm.at(frame));
                          }});
     offers.offer(Route::kFolded, std::move(draft));
+    if (auto other = draft_expanding(site, depthwise.conv))
+      offers.offer(Route::kFolded, std::move(*other));
   }
   if (offers.wants(Route::kStored, nullptr)) {
     LayerDraft draft(site, "depthwise", stored_reason(facts));
-    const BufferId y =
-        add_stored_forward<launch_depthwise_store>(draft, depthwise, depthwise.conv.partials(), {});
-    if (draft.needs_grad()) add_backward(draft, depthwise, y);
+    add_stored(draft, depthwise, std::nullopt, {});
     offers.offer(Route::kStored, std::move(draft));
+    if (auto other = draft_on_pending(site)) offers.offer(Route::kStored, std::move(*other));
   }
 }
 

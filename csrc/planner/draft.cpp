@@ -9,6 +9,12 @@ Step copy_step(const View& from, const View& to, const DeviceFacts& device) {
   return {"copy", cycles, {from.buffer}, {to.buffer}, Copies{{from, to}}};
 }
 
+Step merge_sums_step(BackwardOperands sums, BufferId partials, int32_t count) {
+  sums.y = sums.grad_output = kAbsent, sums.partials = partials;
+  return {"merge_sums", kMergeSumsCycles, sums.reads(), sums.writes() + Buffers{sums.corrections},
+          [=](const Frame& frame) { launch_merge_sums(frame.stream, sums.at(frame), count); }};
+}
+
 Draft::Draft(const Outline& outline, ValueId value, const Layout& layout)
     : value(value), outline_(&outline) {
   output = tensor("output", layout);
@@ -80,6 +86,11 @@ const Draft* Draft::own_writer(ValueId value, const Layout& wanted) const {
   if (value == kAbsent || outline_->readers[value].size() != 1) return nullptr;
   const Draft* const writer = outline_->writers[value];
   return writer && layout(writer->output).agrees_with(wanted) ? writer : nullptr;
+}
+
+const Pending* Draft::pending_of(ValueId value, const Layout& wanted) const {
+  const Draft* const writer = own_writer(value, wanted);
+  return writer && writer->pending ? &*writer->pending : nullptr;
 }
 
 InputEdge Draft::edge_to(ValueId value, const Layout& wanted) const {

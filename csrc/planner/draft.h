@@ -54,6 +54,7 @@ class Draft {
 
   // The value's writer, if it writes with this layout and no other node reads the value.
   const Draft* own_writer(ValueId value, const Layout& layout) const;
+  const Pending* pending_of(ValueId value, const Layout& layout) const;
   // For a node that reads the value with this layout.
   InputEdge edge_to(ValueId value, const Layout& layout) const;
 
@@ -75,16 +76,21 @@ class Draft {
 
   // What it offers the readers of its output.
   std::optional<Pending> pending;
+  std::optional<PreActivation> pre_activation;
   std::optional<Shortcut> shortcut;
+  std::optional<Expansion> expansion;
+  std::optional<Remake> remake;
   std::optional<Reduction> reduction;
   std::optional<Join> output_join;
+  std::optional<Gating> gating;
 
   // What it has taken on for the gradient of its input.
   struct {
     ValueId value = kAbsent;
     std::optional<Join> join;
-    bool reduces = false;
-    Share subsampled;  // Its own share, before a step spreads it over all pixels.
+    bool reduces = false, derives = false;  // As a Reduction, and as a PreActivation, ask.
+    Share subsampled;          // Its own share, before a step spreads it over all pixels.
+    BufferId gates = kAbsent;  // That the writer's Gating must apply to its share.
   } input_work;
   double saved_cycles = 0;
 
@@ -99,8 +105,14 @@ using Drafted = std::variant<Draft, const char*>;
 
 Drafted draft_node(const Outline& outline, const Layer& layer);    // planner/choose.cpp
 Drafted draft_node(const Outline& outline, const Pool& pool);      // planner/pool.cpp
+Drafted draft_node(const Outline& outline, const Mean& mean);      // planner/mean.cpp
 Drafted draft_node(const Outline& outline, const Excite& excite);  // planner/excite.cpp
 
+// planner/pool.cpp: whether the pool would take an input that is pending behind a ReLU or ReLU6.
+bool takes_pending(const Pool& pool);
+
 Step copy_step(const View& from, const View& to, const DeviceFacts& device);
+// Finishes a Reduction's sums from so many partials for each channel.
+Step merge_sums_step(BackwardOperands sums, BufferId partials, int32_t count);
 
 }  // namespace fcb

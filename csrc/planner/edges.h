@@ -13,6 +13,32 @@ struct Pending {
   double saved_cycles;
 };
 
+// Forward and backward: the value need not be written. Its only reader adds a step that writes the
+// activation's input instead, and applies the activation and its derivative itself.
+struct PreActivation {
+  Step step;  // Its last result is that input.
+  NormOperands norm;
+  double saved_cycles;
+  BufferId
+      derived;  // The result of the first step of the writer's backward, which is then needless.
+};
+
+// Forward, with no backward: the value is only a plain matrix product, BatchNorm and activation.
+// Its only reader may compute each piece of it on the chip.
+struct Expansion {
+  BufferId input, weight;
+  NormOperands norm;
+  double saved_cycles;
+};
+
+// Between the passes: the value need not be saved, since backward can make it from what is.
+struct Remake {
+  Step alone;
+  // In place of the writer's step that first writes this one's first result. It writes the value
+  // too.
+  std::optional<Step> on_the_way;
+};
+
 // Forward: the value is only a dense convolution and BatchNorm. Its only reader adds it as a
 // residual, and may convolve for itself.
 struct Shortcut {
@@ -37,6 +63,13 @@ struct Reduction {
 struct Share {
   BufferId buffer = kAbsent;
   Subsampling subsampling;
+};
+
+// A step of backward that can finish its output's gradient itself, as g * gates.x + gates.y, with a
+// pair of gates for each sample and channel. `with` makes it again, to do so.
+struct Gating {
+  size_t step;
+  std::function<Step(BufferId gates)> with;
 };
 
 // A step of backward that can add a share on its way. `with` makes it again, to do so.

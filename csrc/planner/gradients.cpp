@@ -13,7 +13,8 @@ struct Total {
   BufferId sum = kAbsent;
   BufferId unadded = kAbsent;  // The latest share, which some step may add on its way.
   Share subsampled;            // The sum again, while it is one such share.
-  bool is_reduced = false;
+  bool is_reduced = false, is_derived = false;
+  BufferId gates = kAbsent;
 };
 
 class Gradients {
@@ -39,7 +40,7 @@ class Gradients {
     }
     if (work.value == kAbsent) return;
     Total& total = totals_[work.value];
-    total.is_reduced = work.reduces;
+    total.is_reduced = work.reduces, total.is_derived = work.derives, total.gates = work.gates;
     if (total.unadded == kAbsent) total.subsampled = work.subsampled;
   }
 
@@ -72,8 +73,13 @@ class Gradients {
       const Join& join = *draft.output_join;
       steps[join.step] = join.with({std::exchange(total.unadded, kAbsent)});
     }
+    if (total.gates != kAbsent) steps[draft.gating->step] = draft.gating->with(total.gates);
     const BufferId sum = conform(sum_of(draft.value), wanted);
     program_.buffers[draft.grad_output].same_as = sum;
+    if (total.is_derived) {
+      steps.erase(steps.begin());
+      program_.buffers[draft.pre_activation->derived].same_as = sum;
+    }
     if (!total.is_reduced) return;
     const Reduction& reduction = *draft.reduction;
     steps.insert(steps.erase(steps.begin()), reduction.instead.begin(), reduction.instead.end());

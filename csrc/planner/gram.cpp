@@ -80,8 +80,8 @@ class GramDraft : public LayerDraft {
     if (saved_kind == SavedActivation::kPreActivation) {
       NormOperands linear = norm;
       linear.activation = Activation::kNone;
-      add_dense_eval(*this, {fprop_.conv, kSecondConvolution * fprop_.cycles}, linear, kAbsent,
-                     saved);
+      add(kForward, dense_eval_step(*this, {fprop_.conv, kSecondConvolution * fprop_.cycles},
+                                    linear, kAbsent, saved));
     }
     add_dense_output(*this, fprop_, mask());
   }
@@ -131,6 +131,17 @@ class GramDraft : public LayerDraft {
     reduction->masked = g;
   }
 
+  void offer_pre_activation(BufferId g) {
+    const auto plain = plan_dense(describe_dense(site.facts), {DenseWork::kPlain}, device());
+    const BufferId z = tensor("pre_activation", site.output());
+    NormOperands linear = norm;
+    linear.activation = Activation::kNone;
+    pre_activation = {dense_eval_step(*this, plain, linear, kAbsent, z),
+                      {norm.node, norm.activation},
+                      fprop_.cycles + steps[kBackward].front().cycles,
+                      g};
+  }
+
   void add_backward() {
     BackwardOperands backward = start_backward(kAbsent);
     backward.corrections = kAbsent;
@@ -143,6 +154,7 @@ class GramDraft : public LayerDraft {
       g = tensor("g", site.output());
     }
     if (g != grad_output && !masks) add_derivative(backward, g);
+    if (is_remakable() && !masks) offer_pre_activation(g);
     const BufferId partials = room_for_product();
     add(kBackward,
         masks ? product(grad_output, mask(), g, partials) : product(g, kAbsent, kAbsent, partials));

@@ -82,7 +82,7 @@ Buffers LayerDraft::make_statistics() {
   keep("statistics", norm.statistics = tensor("statistics", floats({channels, 2, 1, 1, 1})));
   const bool derives_from_y =
       site.facts.activation != Activation::kNone && saved_kind == SavedActivation::kNone;
-  if (needs_grad() && derives_from_y && norm.bn_bias.buffer != kAbsent) {
+  if (needs_grad() && (derives_from_y || is_remakable()) && norm.bn_bias.buffer != kAbsent) {
     keep("bn_bias", update_.saved_bn_bias = tensor("bn_bias", floats({channels, 1, 1, 1, 1})));
   }
   const Buffers made{norm.statistics, update_.saved_bn_bias};
@@ -141,32 +141,38 @@ void LayerDraft::gather_statistics(BufferId y) {
                  }});
 }
 
-void LayerDraft::apply(BufferId y) {
+Step LayerDraft::apply_step(BufferId y, const NormOperands& norm) const {
   const Sweep sweep = site.sweep;
   const bool after_activation = site.facts.has_residual && site.facts.residual_after_activation;
-  const double cycles = (2 + site.facts.has_residual) * pass_cycles() + kStartCycles;
-  if (needs_grad() && !site.facts.has_residual && !site.facts.has_sample_scale &&
-      clamps(norm.activation)) {
-    pending = {y, saved_norm(), cycles};
-  }
-  add(kForward, {"apply",
-                 cycles,
-                 norm.buffers() + Buffers{y, residual},
-                 {saved, output},
-                 [=, norm = norm, residual = residual, kind = saved_kind, saved = saved,
-                  output = output](const Frame& frame) {
-                   launch_apply(frame.stream,
-                                {sweep, norm.at(frame), frame.at(y), frame.at(residual),
-                                 after_activation, kind, frame.at(saved), frame.at(output)});
-                 },
-                 describe(sweep)});
+  return {"apply",
+          (2 + site.facts.has_residual) * pass_cycles() + kStartCycles,
+          norm.buffers() + Buffers{y, residual},
+          {saved, output},
+          [=, residual = residual, kind = saved_kind, saved = saved,
+           output = output](const Frame& frame) {
+            launch_apply(frame.stream, {sweep, norm.at(frame), frame.at(y), frame.at(residual),
+                                        after_activation, kind, frame.at(saved), frame.at(output)});
+          },
+          describe(sweep)};
+}
+
+void LayerDraft::apply(BufferId y) {
+  add(kForward, apply_step(y, norm));
+  if (!is_remakable()) return;
+  remake = {apply_step(y, saved_norm())};
+  if (site.facts.has_sample_scale) return;
+  pending = {y, saved_norm(), remake->alone.cycles};
+  if (site.is_pooled) saved_cycles += pending->saved_cycles;
+}
+
+bool LayerDraft::is_remakable() const {
+  return needs_grad() && !site.facts.has_residual && site.facts.activation != Activation::kNone;
 }
 
 bool LayerDraft::operands_need_grad() const {
   return needs_grad(site.layer.input) || (site.layer.conv && needs_grad(site.layer.conv->weight));
 }
 
-// What backward may read: the running statistics and the bias can have changed by then.
 NormOperands LayerDraft::saved_norm() const {
   NormOperands saved{norm.node, norm.activation, norm.statistics};
   saved.bn_weight = norm.bn_weight, saved.sample_scale = norm.sample_scale;
@@ -264,10 +270,18 @@ BufferId LayerDraft::write_gradient(BackwardOperands backward, BufferId room) {
   if (operands_need_grad())
     backward.grad_y = room != kAbsent ? room : tensor("grad_y", site.output());
   if (backward.grad_y == kAbsent && backward.grad_residual == kAbsent) return kAbsent;
-  add(kBackward,
-      {"gradient", (3 + (backward.grad_residual != kAbsent)) * pass_cycles() + kStartCycles,
-       backward.reads(), backward.writes(),
-       [=](const Frame& frame) { launch_gradient(frame.stream, backward.at(frame)); }});
+  const auto step_with = [&](BufferId remade) -> Step {
+    backward.output = remade;
+    const int passes = 3 + (backward.grad_residual != kAbsent) + (remade != kAbsent);
+    return {"gradient",
+            passes * pass_cycles() + kStartCycles,
+            backward.reads(),
+            backward.writes(),
+            [=](const Frame& frame) { launch_gradient(frame.stream, backward.at(frame)); },
+            {{"remakes", remade != kAbsent}}};
+  };
+  add(kBackward, step_with(kAbsent));
+  if (remake && room == kAbsent) remake->on_the_way = step_with(output);
   return backward.grad_y;
 }
 

@@ -15,6 +15,7 @@ struct LayerSite {
   Sweep sweep;
   // The operands as the thin family reads them: in their own strides, unless they need a copy.
   Layout input, weight;
+  bool is_pooled = false;  // Its only reader is a max pool that will take its output pending.
 
   const DeviceFacts& device() const { return outline.target.device; }
   Layout dense(const Extents& shape) const {
@@ -42,8 +43,12 @@ class LayerDraft : public Draft {
   void find_statistics(BufferId moments, int32_t count);
   // From a pass over y, or from the running statistics.
   void gather_statistics(BufferId y);
-  // The last pass. It offers to leave the output pending.
+  // The last pass. It offers to leave the output pending, and to make it again.
   void apply(BufferId y);
+  // Whether the output follows from y and saved_norm().
+  bool is_remakable() const;
+  // What backward may read: the running statistics and the bias can have changed by then.
+  NormOperands saved_norm() const;
 
   // ---- Backward ----
 
@@ -83,7 +88,7 @@ class LayerDraft : public Draft {
   VectorOperand vector(BufferId id) const;
   double pass_cycles() const;
   Buffers make_statistics();
-  NormOperands saved_norm() const;
+  Step apply_step(BufferId y, const NormOperands& norm) const;
   void add_unmask(BackwardOperands backward);
 
   UpdateOperands update_;

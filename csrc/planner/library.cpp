@@ -123,6 +123,18 @@ class Library {
   const int64_t groups_, width_;
 };
 
+// Against the dense family.
+double handicap_of(const LayerDraft& draft) {
+  const LayerFacts& facts = draft.site.facts;
+  if (facts.shape.in_channels <= ThinTiling::kMaxChannels || facts.groups != 1) return 0;
+  // With backward, the estimates are too rough to settle a near tie, and our launches cost the host
+  // less.
+  if (facts.needs_grad) return 0.03 * draft.cycles();
+  // On small tensors, nothing hides the pass's launch or the wait behind cuDNN.
+  const double hidden = memory_cycles(facts.input_bytes() + facts.output_bytes(), draft.device());
+  return std::max(2 * kSmallKernelCycles - hidden, 0.0);
+}
+
 }  // namespace
 
 void add_library_gradients(LayerDraft& draft, BufferId grad_y) {
@@ -151,11 +163,7 @@ void offer_library_route(const LayerSite& site, Offers& offers) {
       draft.gradients.emplace_back(site.layer.input, grad_y);
     }
   }
-  // With backward, the estimates are too rough to settle a near tie with the dense family, whose
-  // launches cost the host less.
-  const bool is_rough = facts.needs_grad && facts.shape.in_channels > ThinTiling::kMaxChannels;
-  const double handicap = is_rough && facts.groups == 1 ? 0.03 * draft.cycles() : 0;
-  offers.offer(Route::kLibrary, std::move(draft), handicap);
+  offers.offer(Route::kLibrary, std::move(draft), handicap_of(draft));
 }
 
 }  // namespace fcb

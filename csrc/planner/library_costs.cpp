@@ -39,7 +39,11 @@ double library_fprop_cycles(const LayerFacts& layer, const DeviceFacts& device) 
   constexpr double kStartCycles = 4900;
   // On a small problem the host is the limit, and a call costs it more than one of our launches.
   constexpr double kHostCycles = 12000;
-  const double cycles = product_cycles(layer, device) + kStartCycles;
+  constexpr double kCyclesOfDepth = 3.5;  // However few the pixels are.
+  const ConvShape& shape = layer.shape;
+  const double depth = shape.kernel_height * shape.kernel_width * shape.in_channels / layer.groups;
+  const double cycles =
+      std::max(product_cycles(layer, device), kCyclesOfDepth * depth) + kStartCycles;
   return is_thin(layer) ? cycles + kHostCycles : std::max(cycles, kHostCycles);
 }
 

@@ -56,16 +56,19 @@ struct UpdateOperands {
 struct BackwardOperands {
   Backward constants;
   NormOperands norm;
-  BufferId y = kAbsent, grad_output = kAbsent, second_share = kAbsent, saved = kAbsent;
+  BufferId y = kAbsent, grad_output = kAbsent, second_share = kAbsent, gates = kAbsent,
+           saved = kAbsent;
   BufferId corrections = kAbsent, partials = kAbsent;
-  BufferId grad_y = kAbsent, grad_residual = kAbsent;
+  BufferId grad_y = kAbsent, grad_residual = kAbsent, output = kAbsent;
   VectorOperand grad_bias, grad_bn_weight, grad_bn_bias;
 
   Buffers reads() const {
-    return norm.buffers() + Buffers{y, grad_output, second_share, saved, corrections, partials};
+    return norm.buffers() +
+           Buffers{y, grad_output, second_share, gates, saved, corrections, partials};
   }
   Buffers writes() const {
-    return {grad_y, grad_residual, grad_bias.buffer, grad_bn_weight.buffer, grad_bn_bias.buffer};
+    return {grad_y,           grad_residual,         output,
+            grad_bias.buffer, grad_bn_weight.buffer, grad_bn_bias.buffer};
   }
 
   Backward at(const Frame& frame) const {
@@ -75,6 +78,8 @@ struct BackwardOperands {
     backward.second_share = frame.at(second_share), backward.saved_data = frame.at(saved);
     backward.corrections = frame.at(corrections), backward.partials = frame.at(partials);
     backward.grad_y = frame.at(grad_y), backward.grad_residual = frame.at(grad_residual);
+    backward.gates = frame.at(gates);
+    backward.output = frame.at(output);
     backward.grad_bias = grad_bias.at(frame);
     backward.grad_bn_weight = grad_bn_weight.at(frame);
     backward.grad_bn_bias = grad_bn_bias.at(frame);

@@ -7,6 +7,7 @@
 #include "planner/draft.h"
 #include "planner/gradients.h"
 #include "planner/pruning.h"
+#include "planner/remaking.h"
 #include "program/buffers.h"
 
 namespace fcb {
@@ -113,6 +114,7 @@ std::variant<Program, Obstacle> plan(const Graph& graph, const Target& target) {
     for (const BufferId id : pass.given) program.buffers[id].home = Home::kGiven;
   }
   drop_unread_steps(program);
+  remake_values(program, drafts, target.forced.has_value());
   repeat_reorderings(outline);
   batch_parameter_copies(program);
   lay_out_saved(program, graph.arguments);

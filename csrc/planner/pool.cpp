@@ -2,47 +2,114 @@
 #include "ops/max_pool.h"
 #include "planner/cost.h"
 #include "planner/draft.h"
+#include "sweep/tiling.h"
 
 namespace fcb {
+namespace {
+
+std::variant<MaxPool, const char*> plan_max_pool(const Pool& pool, const Layout& in,
+                                                 const Layout& out, const DeviceFacts& device) {
+  constexpr int64_t kLargestKernel = 15;  // A byte names a tap.
+  constexpr int64_t kLargestStride = 64;  // A thread of backward writes its square.
+  const int64_t pixel_bytes = in.shape[1] * element_bytes(in.dtype);
+  if (pixel_bytes % kVectorBytes != 0) return "a pixel is no whole number of vectors";
+  const int64_t vectors = pixel_bytes / kVectorBytes;
+  if (std::max(in.bytes(), out.bytes()) / kVectorBytes >= kIndexLimit)
+    return "the image is too large";
+
+  MaxPool plan{in.dtype, static_cast<int32_t>(in.shape[0])};
+  int64_t cells = in.shape[0];
+  for (const int axis : {1, 2}) {
+    const Axis& window = pool.axes[axis];
+    const int64_t size = in.shape[2 + axis];
+    if (window.kernel > std::min(kLargestKernel, size) ||
+        window.stride > std::min(kLargestStride, size)) {
+      return "the window or its stride is too large";
+    }
+    MaxPool::Axis& planned = *(axis == 1 ? &plan.height : &plan.width);
+    planned.size = size, planned.kernel = window.kernel;
+    planned.stride = window.stride, planned.padding = window.pad_before;
+    planned.out_size = Divisor(out.shape[2 + axis]);
+    planned.cells = Divisor(ceil_div(size + window.pad_before, window.stride));
+    cells *= planned.cells.value;
+  }
+  if (cells * vectors >= kIndexLimit) return "the image is too large";
+
+  constexpr int64_t kBlocksPerSm = 24, kMostTurns = 8;
+  plan.tiles = ChannelTiles::of(vectors), plan.vectors = Divisor(vectors);
+  const int64_t blocks = out.bytes() / kVectorBytes / ChannelTiles::kThreads;
+  plan.turns = std::clamp<int64_t>(blocks / (kBlocksPerSm * device.multiprocessors), 1, kMostTurns);
+  return plan;
+}
+
+// Only winners get a gradient, so the writer's sums can be gathered from tensors of the output's
+// size. A dgrad that reads the output may gather them in turn.
+void add_writers_sums(Draft& draft, BackwardOperands sums, BufferId winning_y) {
+  const Layout out = draft.layout(draft.output);
+  LayerFacts facts{out.dtype};
+  facts.shape.batch = out.shape[0], facts.shape.out_channels = out.shape[1];
+  facts.shape.out_height = out.shape[3], facts.shape.out_width = out.shape[4];
+  facts.channels_last = true;
+  const Sweep& sweep = sums.constants.sweep = plan_sweep(facts, draft.device()).value();
+  sums.y = winning_y, sums.grad_output = draft.grad_output;
+
+  const double cycles = memory_cycles(2.0 * out.bytes(), draft.device()) + kSmallKernelCycles;
+  draft.reduction = {cycles};
+  draft.reduction->sums = sums;
+  sums.partials = draft.bytes("sums", out.shape[1] * sweep.partials() * 2 * sizeof(float));
+  draft.add(kBackward,
+            {"sums", cycles, sums.reads(), sums.writes() + Buffers{sums.corrections, sums.partials},
+             [=](const Frame& frame) { launch_sums(frame.stream, sums.at(frame)); }});
+}
+
+}  // namespace
+
+// Without a stride, the winners' y would be as large as y.
+bool takes_pending(const Pool& pool) { return pool.axes[1].stride * pool.axes[2].stride > 1; }
 
 Drafted draft_node(const Outline& outline, const Pool& pool) {
-  constexpr int64_t kLargestKernel = 15;  // A byte names a tap.
   const auto dense = [&](ValueId value) {
     const Layout& layout = outline.graph.values[value].layout;
     return Layout::dense(layout.dtype, layout.shape, true);
   };
   const Layout in = dense(pool.input), out = dense(pool.output);
-  const int64_t pixel_bytes = in.shape[1] * element_bytes(in.dtype);
-  if (pixel_bytes % kVectorBytes != 0) return "a pixel is no whole number of vectors";
-  if (std::max(in.bytes(), out.bytes()) / kVectorBytes >= kIndexLimit)
-    return "the image is too large";
-
-  MaxPool plan{in.dtype, static_cast<int32_t>(in.shape[0]), Divisor(pixel_bytes / kVectorBytes)};
-  for (const int axis : {1, 2}) {
-    const Axis& window = pool.axes[axis];
-    const int64_t size = in.shape[2 + axis];
-    if (window.kernel > std::min(kLargestKernel, size) || window.stride > size) {
-      return "the window or its stride is too large";
-    }
-    MaxPool::Axis& planned = axis == 1 ? plan.height : plan.width;
-    planned = {Divisor(size), Divisor(out.shape[2 + axis]), Divisor(window.stride),
-               static_cast<int32_t>(window.kernel), static_cast<int32_t>(window.pad_before)};
-  }
+  const auto planned = plan_max_pool(pool, in, out, outline.target.device);
+  if (const auto* const reason = std::get_if<const char*>(&planned)) return *reason;
+  const MaxPool plan = std::get<MaxPool>(planned);
 
   Draft draft(outline, pool.output, out);
   draft.decision.route = "max_pool";
+  const Pending* pending = takes_pending(pool) ? draft.pending_of(pool.input, in) : nullptr;
+  if (pending && !clamps(pending->norm.activation)) pending = nullptr;
+  const Reduction* const offered = pending ? draft.edge_to(pool.input, in).reduction : nullptr;
+  const bool takes_sums = offered && offered->sums;
+
   const double cycles =
       kSmallKernelCycles + memory_cycles(in.bytes() + out.bytes(), draft.device());
-  const BufferId input = draft.align(kForward, draft.buffer_of(pool.input), in);
+  const auto norm = pending ? std::optional(pending->norm) : std::nullopt;
+  const BufferId input =
+      pending ? pending->y : draft.align(kForward, draft.buffer_of(pool.input), in);
   const BufferId output = draft.output, grad_output = draft.grad_output;
   const BufferId winners = draft.needs_grad() ? draft.bytes("winners", out.elements()) : kAbsent;
-  draft.add(kForward, {"max_pool", cycles, {input}, {output, winners}, [=](const Frame& frame) {
-                         launch_max_pool(frame.stream, plan, frame.at(input), frame.at(output),
-                                         frame.at(winners));
-                       }});
+  const BufferId winning_y = takes_sums ? draft.tensor("winning_y", out) : kAbsent;
+  draft.add(kForward, {"max_pool",
+                       cycles,
+                       Buffers{input} + (norm ? norm->buffers() : Buffers{}),
+                       {output, winners, winning_y},
+                       [=](const Frame& frame) {
+                         const Normalization placed = norm ? norm->at(frame) : Normalization{};
+                         launch_max_pool(
+                             frame.stream, plan, frame.at(input), norm ? &placed : nullptr,
+                             {frame.at(output), frame.at(winners), frame.at(winning_y)});
+                       },
+                       {{"pending", norm.has_value()}, {"sums", takes_sums}}});
   if (!draft.needs_grad()) return draft;
 
   draft.keep("winners", winners);
+  if (takes_sums) {
+    draft.input_work.value = pool.input, draft.input_work.reduces = true;
+    add_writers_sums(draft, *offered->sums, winning_y);
+  }
   const BufferId grad_input = draft.gradient(pool.input, in);
   draft.add(
       kBackward,

@@ -15,7 +15,7 @@ class Offers {
   // None of a family's routes can serve the layer.
   void rule_out(const char* obstacle);
   // The `handicap`, in cycles, stands for what the steps' estimates do not show.
-  void offer(Route route, Draft draft, double handicap = 0);
+  void offer(Route route, LayerDraft&& draft, double handicap = 0);
 
   const char* library_reason() const;
   Drafted best() &&;
@@ -39,10 +39,13 @@ void add_library_gradients(LayerDraft& draft, BufferId grad_y);
 void add_library_wgrad(LayerDraft& draft, BufferId grad_y);
 
 // planner/dense.cpp: a step that convolves, with all the rest of the layer in its epilogue.
-void add_dense_eval(LayerDraft& draft, const Choice<DenseConv>& dense, const NormOperands& norm,
-                    BufferId mask, BufferId output);
-// The same for the layer's output. It takes a shortcut, or offers to be one.
+Step dense_eval_step(const LayerDraft& draft, const Choice<DenseConv>& dense,
+                     const NormOperands& norm, BufferId mask, BufferId output);
+// Adds it for the layer's output. It takes a shortcut, or offers to be one.
 void add_dense_output(LayerDraft& draft, const Choice<DenseConv>& dense, BufferId mask);
+
+// planner/depthwise.cpp: whatever its route, a layer may offer to be its reader's expansion.
+void offer_expansion(LayerDraft& draft);
 
 constexpr const char* kFoldsReason = "the statistics are known, so one kernel does it all";
 constexpr const char* kUnknownStatistics = "batch statistics are not known before the convolution";
@@ -64,7 +67,7 @@ inline void save_for_passes(LayerDraft& draft) {
                         int64_t{site.sweep.steps} * site.sweep.blocks() * Sweep::kThreads);
 }
 
-// The forward of the stored route, on any family. It returns y.
+// The forward of the stored route, on the thin or the dense family. It returns y.
 template <auto kLaunchStore, class Planned>
 BufferId add_stored_forward(LayerDraft& draft, const Choice<Planned>& choice, int32_t partials,
                             Tiles tiles) {

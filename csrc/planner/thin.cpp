@@ -22,10 +22,15 @@ Tiles describe(const ThinTiling& tiling) {
 // Convolves again inside each of backward's two passes.
 void add_fused_backward(LayerDraft& draft, const ThinConv& planned, double fprop_cycles) {
   const ThinOperands conv{planned, draft.input, draft.weight, kAbsent};
-  const BackwardOperands backward = draft.start_backward(kAbsent);
+  BackwardOperands backward = draft.start_backward(kAbsent);
+  backward.constants.rounds_y = draft.pending.has_value();
   const Buffers reads = backward.reads() + Buffers{conv.input, conv.weight};
   if (draft.needs_sums()) {
     BackwardOperands sums = draft.with_vector_gradients(backward);
+    if (draft.pending) {  // The pool has kept the only values of y that the sums need.
+      draft.reduction = {fprop_cycles};
+      draft.reduction->sums = sums, draft.saved_cycles += fprop_cycles;
+    }
     sums.partials = draft.room_for_sums(planned.shape.out_channels, planned.tiling.partials());
     draft.add(kBackward,
               {"thin_sums", fprop_cycles, reads,
@@ -62,8 +67,8 @@ void add_recomputing_backward(LayerDraft& draft, const ThinChoice& fprop) {
 }
 
 // Never writes y in forward. Batch statistics take a convolution of their own.
-Draft draft_unstored(const LayerSite& site, const ThinChoice& fprop, const ThinChoice& stats,
-                     const char* reason) {
+LayerDraft draft_unstored(const LayerSite& site, const ThinChoice& fprop, const ThinChoice& stats,
+                          const std::optional<ThinConv>& fused, const char* reason) {
   LayerDraft draft(site, "thin", reason, LayerDraft::Operands::kAnyStrides);
   const bool merges = site.facts.batch_statistics;
   const int32_t partials = stats.conv.tiling.partials();
@@ -82,23 +87,25 @@ Draft draft_unstored(const LayerSite& site, const ThinChoice& fprop, const ThinC
   }
   draft.find_statistics(moments, partials);
   const ThinOperands conv{fprop.conv, draft.input, draft.weight, draft.output};
-  draft.add(kForward, {"eval",
-                       fprop.cycles,
-                       draft.norm.buffers() + Buffers{conv.input, conv.weight},
-                       {conv.output},
-                       [=, norm = draft.norm](const Frame& frame) {
-                         launch_thin_eval(frame.stream, conv.at(frame), norm.at(frame), merges);
-                       },
-                       describe(fprop.conv.tiling)});
-  if (!draft.needs_grad()) return std::move(draft);
-  const auto fused =
-      site.facts.input_needs_grad ? std::nullopt : plan_thin_backward(site.facts, site.device());
+  const auto eval_with = [&](const NormOperands& norm, bool follows_merge) -> Step {
+    return {"eval",
+            fprop.cycles,
+            norm.buffers() + Buffers{conv.input, conv.weight},
+            {conv.output},
+            [=](const Frame& frame) {
+              launch_thin_eval(frame.stream, conv.at(frame), norm.at(frame), follows_merge);
+            },
+            describe(fprop.conv.tiling)};
+  };
+  draft.add(kForward, eval_with(draft.norm, merges));
+  if (!draft.needs_grad()) return draft;
+  if (draft.is_remakable()) draft.remake = {eval_with(draft.saved_norm(), false)};
   if (fused) {
     add_fused_backward(draft, *fused, fprop.cycles);
   } else {
     add_recomputing_backward(draft, fprop);
   }
-  return std::move(draft);
+  return draft;
 }
 
 }  // namespace
@@ -110,16 +117,18 @@ void offer_thin_routes(const LayerSite& site, Offers& offers) {
   const auto stats = plan_thin(facts, site.device(), false);
   if (!fprop || !stats) return offers.rule_out("the filter does not fit in shared memory");
 
+  const bool may_fuse = facts.needs_grad && !facts.input_needs_grad;
+  const auto fused = may_fuse ? plan_thin_backward(facts, site.device()) : std::nullopt;
   const char* const of_residual = facts.has_residual ? kAddsNoResidual : nullptr;
   if (offers.wants(Route::kFolded, facts.batch_statistics ? kUnknownStatistics : of_residual)) {
-    offers.offer(Route::kFolded, draft_unstored(site, *fprop, *stats, kFoldsReason));
+    offers.offer(Route::kFolded, draft_unstored(site, *fprop, *stats, fused, kFoldsReason));
   }
   if (offers.wants(Route::kRecomputed, of_residual || facts.batch_statistics
                                            ? of_residual
                                            : "running statistics need no pass to gather them")) {
     const char* const reason = "thin input: a second convolution costs less than storing the first";
     // Without backward, a near tie goes to the route that never rounds y.
-    offers.offer(Route::kRecomputed, draft_unstored(site, *fprop, *stats, reason),
+    offers.offer(Route::kRecomputed, draft_unstored(site, *fprop, *stats, fused, reason),
                  facts.needs_grad ? 0 : -16000);
   }
   if (offers.wants(Route::kStored, nullptr)) {
@@ -127,7 +136,11 @@ void offer_thin_routes(const LayerSite& site, Offers& offers) {
     const ThinTiling& tiling = fprop->conv.tiling;
     const BufferId y =
         add_stored_forward<launch_thin_store>(draft, *fprop, tiling.partials(), describe(tiling));
-    if (draft.needs_grad()) add_library_gradients(draft, draft.gradient_of_y(y));
+    if (fused && site.is_pooled) {  // Then y is not saved.
+      add_fused_backward(draft, *fused, fprop->cycles);
+    } else if (draft.needs_grad()) {
+      add_library_gradients(draft, draft.gradient_of_y(y));
+    }
     offers.offer(Route::kStored, std::move(draft));
   }
 }

@@ -84,6 +84,12 @@ void lay_out_saved(Program& program, int32_t arguments) {
   }
 }
 
+std::vector<int64_t> own_bytes(const Program& program) {
+  std::vector<int64_t> bytes;
+  for (const Buffer& buffer : program.buffers) bytes.push_back(buffer.layout.bytes());
+  return bytes;
+}
+
 Placement place_buffers(const Program& program, const Pass& pass,
                         const std::vector<int64_t>& bytes) {
   const BufferId count = program.buffers.size();

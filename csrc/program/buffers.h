@@ -16,6 +16,9 @@ struct Placement {
   std::vector<Place> red_zones;  // Where each of the arenas' buffers ends, if the program has them.
 };
 
+// Of each buffer, by its layout.
+std::vector<int64_t> own_bytes(const Program& program);
+
 // Buffers share scratch memory where their lifetimes allow. `bytes` has each one's size.
 Placement place_buffers(const Program& program, const Pass& pass,
                         const std::vector<int64_t>& bytes);

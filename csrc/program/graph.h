@@ -42,6 +42,11 @@ struct Pool {
   Axes axes;
 };
 
+// Of each channel, over the image.
+struct Mean {
+  ValueId input, output;
+};
+
 // ops/excitation.h has the formulas.
 struct Excite {
   ValueId input, output;
@@ -50,7 +55,7 @@ struct Excite {
   bool hard_gate;
 };
 
-using Node = std::variant<Layer, Pool, Excite>;
+using Node = std::variant<Layer, Pool, Mean, Excite>;
 
 // Every node feeds the last, whose output is the graph's. A node alone reads its parameters.
 struct Graph {

@@ -35,8 +35,7 @@ void launch_copies(const Frame& frame, const Copies& copies) {
 Launcher::Launcher(std::shared_ptr<const Program> program, PassId pass, const Stream& stream,
                    const CudnnSettings& settings, const Allocator& allocate)
     : program_(std::move(program)), pass_(program_->passes[pass]) {
-  std::vector<int64_t> bytes;
-  for (const Buffer& buffer : program_->buffers) bytes.push_back(buffer.layout.bytes());
+  std::vector<int64_t> bytes = own_bytes(*program_);
   for (const Step& step : pass_.steps) {
     const auto* const library = std::get_if<LibraryConv>(&step.action);
     engines_.push_back(library ? plan_cudnn(stream, library->conv, settings, allocate) : nullptr);

@@ -40,6 +40,7 @@ class Reader {
       const auto kind = py::type::of(node).attr("__name__").cast<std::string>();
       graph_.nodes.push_back(kind == "Layer"  ? Node(layer(node))
                              : kind == "Pool" ? Node(pool(node))
+                             : kind == "Mean" ? Node(mean(node))
                                               : Node(excite(node)));
     }
   }
@@ -104,6 +105,8 @@ class Reader {
     for (const int i : {0, 1}) axes[1 + i] = {kernel[i], stride[i], 1, padding[i], padding[i]};
     return {use(node, "input"), define(node.attr("output")), axes};
   }
+
+  Mean mean(py::handle node) { return {use(node, "input"), define(node.attr("output"))}; }
 
   Excite excite(py::handle node) {
     return {use(node, "input"),         define(node.attr("output")),

@@ -63,10 +63,12 @@ struct Backward {
   bool batch_statistics;
   float inverse_count;  // Of a channel's values.
   bool centered;        // `y` holds y - mean.
+  bool rounds_y;        // Forward normalised a stored y, so wgrad must round the one it recomputes.
   const void* y;
   const void* grad_output;
   const void*
-      second_share;  // With a mask, the first pass adds it to grad_output unless it is null.
+      second_share;   // With a mask, the first pass adds it to grad_output unless it is null.
+  const void* gates;  // For the depthwise kernel. planner/edges.h defines them, under Gating.
   SavedActivation saved;
   const void* saved_data;
   void* corrections;  // [channels] pairs of floats.
@@ -74,6 +76,7 @@ struct Backward {
   // Each of these is null unless it is wanted.
   void* grad_y;  // May be y.
   void* grad_residual;
+  void* output;  // The second pass makes it again, for a layer with an activation and no residual.
   Tensor1d grad_bias, grad_bn_weight, grad_bn_bias;
 };
 

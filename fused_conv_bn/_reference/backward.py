@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_conv_bn._activations import Activation
-from fused_conv_bn._graph import Excite, Graph, Layer, Pool, Scalars
+from fused_conv_bn._graph import Excite, Graph, Layer, Mean, Node, Pool, Scalars
 from fused_conv_bn._layout import aligned
 from fused_conv_bn._reference import activations
 from fused_conv_bn._torch_compat import without_modes_or_transforms
@@ -76,17 +76,21 @@ class _Builder:
                 history = _grafted(zeros, given.get(id))
                 self.histories[id] = history if history.requires_grad else history.requires_grad_()
 
-    def add(self, node: Layer | Pool | Excite, scalars: Scalars, kept: Kept) -> None:
+    def add(self, node: Node, scalars: Scalars, kept: Kept) -> None:
         if isinstance(node, Layer):
             output = self._layer(node, scalars, kept)
         elif isinstance(node, Pool):
             output = self._pool(node, kept)
+        elif isinstance(node, Mean):
+            output = self.histories[node.input].float().mean((2, 3), keepdim=True)
         else:
             output = self._excite(node, scalars, kept)
         self.histories[node.output] = output.to(self._values[node.output].layout.dtype)
 
     def _value(self, node: Layer | Excite, name: str, kept: Kept) -> Tensor:
         id = getattr(node, name)
+        if name == "input" and name not in kept:  # Its layer has just computed it again.
+            return self.histories[id]
         return _grafted(kept[name].reshape(self._values[id].layout.shape), self.histories.get(id))
 
     def _convolved(self, node: Layer, kept: Kept) -> Tensor:
@@ -95,7 +99,7 @@ class _Builder:
         history, (rows, columns) = self.histories.get(node.input), node.geometry.extra_padding
         if history is not None and (rows or columns):
             history = F.pad(history, (0, columns, 0, rows))
-        # An input that stayed pending was never written. Its layer has just computed it again.
+        # An input that was not saved has just been computed again by its layer.
         input = _grafted(kept["input"].squeeze(2), history) if "input" in kept else history
         assert input is not None
         weight = self._value(node, "weight", kept)
@@ -135,6 +139,8 @@ class _Builder:
             z = _grafted(kept["pre_activation"].float(), z)
         if "mask" in kept:
             output = z * activations.derivative(activation, kept["mask"].reshape(z.shape).float())
+            if node.residual is None:  # The next layer may need its values.
+                output = _grafted(activations.value(activation, z.detach()), output)
         else:
             output = activations.value(activation, z)
         return output if residual is None else output + residual

@@ -20,9 +20,9 @@ LIMIT = 8192  # The layers in all of one cache's results.
 
 
 class SignatureCache(Generic[Result]):
-    def __init__(self, layers: int = 1) -> None:
-        """Each result is for so many layers."""
-        self._layers = layers
+    def __init__(self, layers: int = 1, is_exact: bool = False) -> None:
+        """Each result is for so many layers. An exact cache never answers for other strides."""
+        self._layers, self._is_exact = layers, is_exact
         self.results: dict[Hashable, Result] = {}
         self._latest: dict[Hashable, tuple[Any, Result]] = {}  # For each outline, with its guards.
         # Comparing takes less time than hashing.
@@ -50,7 +50,7 @@ class SignatureCache(Generic[Result]):
             return compute(*arguments)  # A bad argument, or a tensor with no strides.
 
         result = self.results.get(signature)
-        if result is None and is_recomputing():
+        if result is None and not self._is_exact and is_recomputing():
             # Offloading may have made its inputs contiguous, but it must save what forward saved.
             # The caller gives each tensor the strides that the result was made for.
             for known, earlier in list(self.results.items()):

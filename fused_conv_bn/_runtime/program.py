@@ -2,7 +2,6 @@
 
 import math
 import operator
-import zlib
 from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -76,8 +75,7 @@ class Program:
         self.saved_guards: Any = None
         # Programs with the same fingerprint can read what each other saved.
         routes = [(decision.route, decision.family) for decision in binary.decisions]
-        description = repr((graph.nodes, routes, binary.saved, self.saved))
-        self.fingerprint = zlib.crc32(description.encode()) & 0xFFFF
+        self.fingerprint = hash((graph.nodes, *routes, *binary.saved, *self.saved)) & 0xFFFF
         self.stamp: torch.Tensor | None = None
 
         self.differentiable = sum(value.gradient is not None for value in values)

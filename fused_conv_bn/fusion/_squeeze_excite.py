@@ -45,7 +45,7 @@ def find(nodes: list[Node], chains: Iterable[Chain]) -> list[Excitation]:
     found = []
     for start in range(len(nodes) - 6):
         steps = mean, reduce, activate, expand, gate, product = tuple(nodes[start : start + 6])
-        if not _is_mean(mean) or mean.args[0] not in outputs:
+        if not is_mean(mean) or mean.args[0] not in outputs:
             continue
         if any(node.effect is Effect.ANY for node in steps):
             continue
@@ -69,7 +69,7 @@ def find(nodes: list[Node], chains: Iterable[Chain]) -> list[Excitation]:
     return found
 
 
-def _is_mean(node: Node) -> bool:
+def is_mean(node: Node) -> bool:
     """Over the image, keeping its dimensions."""
     if not node.args or not isinstance(node.args[0], Node):
         return False

@@ -152,14 +152,6 @@ __device__ __forceinline__ void write_box(char* box, const BoxWords& words) {
 }
 
 template <class T>
-using PairOf = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
-
-template <class T>
-__device__ __forceinline__ PairOf<T> twice(float value) {
-  return bit_cast<PairOf<T>>(pack_pair<T>(value, value));
-}
-
-template <class T>
 __device__ __forceinline__ void pack_box(const BoxValues& values, BoxWords& words) {
 #pragma unroll
   for (int i = 0; i < 16; ++i) words[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);

@@ -148,9 +148,11 @@ Choice<DenseConv> plan_dense(DenseConv conv, const DenseWork& work, const Device
     share_memory(work, device, tiling);
     return {conv, estimate_cycles(conv, work, device)};
   };
-  // With an odd number of boxes, a tile_m of 2 leaves warpgroups idle.
+  // A tile_m of 2 leaves warpgroups idle if the boxes are odd, and multiprocessors if they are few.
   const int boxes = ceil_div(conv.out_channels, kBoxSize);
-  if (boxes == 1 || boxes % 2 == 0) return with_tile_m(std::min(boxes, 2));
+  const bool are_few =
+      int64_t{boxes} * conv.terms[0].patches.pixel_boxes() <= device.multiprocessors;
+  if (boxes == 1 || (boxes % 2 == 0 && !are_few)) return with_tile_m(std::min(boxes, 2));
   const auto narrow = with_tile_m(1), wide = with_tile_m(2);
   return narrow.cycles < wide.cycles ? narrow : wide;
 }

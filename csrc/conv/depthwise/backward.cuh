@@ -32,6 +32,13 @@ class GradientFormer {
     }
   }
 
+  // Before the sample's first run. Asking a step ahead hides the wait.
+  __device__ __forceinline__ void load_gates(int sample, int channels, int channel) {
+    if (!backward_.gates) return;
+    gates_ =
+        static_cast<const float4*>(backward_.gates)[(int64_t{sample} * channels + channel) / 2];
+  }
+
   // Turns a run of grad_output into grad_y.
   __device__ __forceinline__ void form(int sample, const float2 (&y)[kRun],
                                        float2 (&gradient)[kRun]) const {
@@ -43,6 +50,12 @@ class GradientFormer {
       g[i] = i % 2 ? gradient[i / 2].y : gradient[i / 2].x;
       d[i] = (i % 2 ? y[i / 2].y : y[i / 2].x) - affine.mean;
       z[i] = fmaf(d[i], affine.gain, affine.shift);
+    }
+    if (backward_.gates) {
+#pragma unroll
+      for (int i = 0; i < 2 * kRun; i += 2) {
+        g[i] = fmaf(g[i], gates_.x, gates_.y), g[i + 1] = fmaf(g[i + 1], gates_.z, gates_.w);
+      }
     }
     float gain[2] = {affine_[0].gain, affine_[1].gain};
     if (norm.sample_scale.data) {
@@ -72,6 +85,7 @@ class GradientFormer {
   const Backward& backward_;
   Affine affine_[2];
   float2 correction_[2];
+  float4 gates_;
 };
 
 // Where this thread's run starts in the first row of the ring of grad_y. A row is [16 channels]

@@ -5,12 +5,17 @@
 // step's first multiply-add reads a sum from its old place and writes it to the new one.
 #pragma once
 
+#include "conv/depthwise/expansion.cuh"
+#include "conv/depthwise/prologue.cuh"
 #include "conv/depthwise/tile.cuh"
 
 namespace fcb::depthwise {
 
-template <class T, int kSize, int kStride>
+template <class T, int kSize, int kStride, DepthwiseInput kInput>
 class FpropLoop {
+  static constexpr bool kExpands = kInput == DepthwiseInput::kNarrow;
+  static constexpr bool kPending = kInput == DepthwiseInput::kPending;
+  using Input = std::conditional_t<kExpands, ExpandedRows<T, kStride>, StagedRows<T, kStride>>;
   static constexpr int kHalo = DepthwiseFilter{kSize, kStride}.halo();
   static constexpr int kWindow = DepthwiseFilter{kSize, kStride}.span(kRun);
   // Only here do the taps of rows outside the output cost more than the branches around them.
@@ -23,11 +28,11 @@ class FpropLoop {
         tiling_(conv.fprop),
         place_(tiling_),
         lead_(filter().lead(shape_.padding_height)),
-        input_(tiling_, place_, shape_.in_channels, shape_.in_width, origin(),
-               Columns{origin(), origin() + strip_span()}.clipped(shape_.in_width)),
+        input_(make_input()),
         writer_(place_, conv.output, shape_.out_channels, shape_.out_width,
                 strip().first + place_.run * kRun, strip()),
-        walk_(tiling_, kHalo) {}
+        walk_(tiling_, kHalo),
+        finisher_(conv.pending, tiling_) {}
 
   __device__ const Place& place() const { return place_; }
 
@@ -36,10 +41,19 @@ class FpropLoop {
 
   // Waits for the previous kernel, and starts the first copies.
   __device__ __forceinline__ void start() {
-    input_.clear_padding(strip_span());
+    if constexpr (kExpands) {
+      input_.clear();
+    } else {
+      input_.clear_padding(strip_span());
+    }
     wait_for_previous_kernel();
     walk_.start([&](const Step& step) { fetch(step); });
     load_weights<T>(conv_, place_, /*wanted=*/true, weights_);
+    if constexpr (kExpands) input_.load_layer();
+    if constexpr (kPending) {
+      const int first = origin() + place_.run * kRun * kStride;
+      finisher_.start(place_, shape_.in_channels, Columns{0, shape_.in_width}.mask(first, kWindow));
+    }
   }
 
   // `epilogue(sample, y, words)` turns a run of y into the words to write.
@@ -49,6 +63,10 @@ class FpropLoop {
 
     const auto consume = [&](const Step& step) {
       const int out_row = step.index - lead_;
+      if constexpr (kExpands) {
+        input_.expand(step.stage, max(-in_row(step), 0),
+                      min(shape_.in_height - in_row(step), kStride));
+      }
       // With a stride of 1, the last sample's bottom padding has already flushed the sums.
       if (kStride > 1 && step.index == 0) {
 #pragma unroll
@@ -61,7 +79,8 @@ class FpropLoop {
       for (int r = 0; r < kStride; ++r) {
         if (within(in_row(step) + r, shape_.in_height)) {
           float2 x[kWindow];
-          input_.read(stage_row(step, r), x);
+          input_.read(kExpands ? r : stage_row(step, r), x);
+          if constexpr (kPending) finisher_.finish(x);
 #pragma unroll
           for (int j = 0; j <= kHalo; ++j) {
             if (kSkipsRows && !within(out_row + j, shape_.out_height)) continue;
@@ -100,6 +119,15 @@ class FpropLoop {
   __device__ int origin() const { return strip().first * kStride - shape_.padding_width; }
 
   __device__ int strip_span() const { return filter().span(tiling_.strip_width); }
+
+  __device__ Input make_input() const {
+    const Columns columns = Columns{origin(), origin() + strip_span()}.clipped(shape_.in_width);
+    if constexpr (kExpands) {
+      return {conv_, place_, origin(), columns};
+    } else {
+      return {tiling_, place_, shape_.in_channels, shape_.in_width, origin(), columns};
+    }
+  }
 
   // The first of a step's input rows, which are the last that its output row needs.
   __device__ int in_row(const Step& step) const {
@@ -144,13 +172,14 @@ class FpropLoop {
   const Tiling& tiling_;
   const Place place_;
   const int lead_;
-  const StagedRows<T, kStride> input_;
+  const Input input_;
   const RunWriter<kRun> writer_;
   Walk walk_;
+  const InputFinisher<T> finisher_;
   float2 weights_[kSize][kSize];
 };
 
-template <int kSize, int kStride>
-constexpr int kFpropThreads = DepthwiseFilter{kSize, kStride}.fprop_threads();
+template <int kSize, int kStride, DepthwiseInput kInput>
+constexpr int kFpropThreads = DepthwiseFilter{kSize, kStride}.fprop_threads(kInput);
 
 }  // namespace fcb::depthwise

@@ -28,6 +28,7 @@ struct DepthwiseTiling {
   int32_t in_row_bytes, out_row_bytes;
   int32_t stages;  // Of the ring of copies: 2 or 3.
   int32_t stage_bytes;
+  int32_t pending_offset;
   int32_t shared_bytes;
 
   FCB_HOST_DEVICE int32_t threads() const { return kSectorPairs * sectors * runs; }
@@ -40,6 +41,9 @@ struct DepthwiseTiling {
     return sectors * gradient_pitch() * kFloatSectorBytes;
   }
 };
+
+// What a kernel finds in the input's place.
+enum class DepthwiseInput { kWritten, kPending, kNarrow };
 
 // What follows from the filter's size and stride, for the planner and the kernels alike.
 struct DepthwiseFilter {
@@ -65,8 +69,38 @@ struct DepthwiseFilter {
   FCB_HOST_DEVICE constexpr int overhang() const { return (stride + size - 2 - parity()) / stride; }
 
   // Threads that a multiprocessor has registers for.
-  FCB_HOST_DEVICE constexpr int fprop_threads() const { return size == 3 ? 512 : 384; }
+  FCB_HOST_DEVICE constexpr int fprop_threads(DepthwiseInput input) const {
+    return size == 3 ? 512 : input == DepthwiseInput::kWritten ? 384 : 256;
+  }
   FCB_HOST_DEVICE constexpr int backward_threads() const { return size == 3 ? 384 : 256; }
+};
+
+// A 1x1 layer that fprop computes for itself. conv/depthwise/expansion.cuh has the layout.
+struct DepthwiseExpansion {
+  static constexpr int kTilePixels = 16;
+
+  Divisor vectors;  // Of a pixel of the layer's input.
+  Divisor sectors;
+  int32_t parts;  // So many warps share a sector's pixels.
+
+  // In shared memory. A pitch is the bytes of a pixel: of the layer's input, and of its output.
+  int32_t narrow_pitch, pitch, row_bytes;
+  int32_t rows_offset, weights_offset, affines_offset;
+
+  const void* weight;
+  Normalization norm;
+};
+
+// conv/depthwise/prologue.cuh. It needs backward to follow.
+struct DepthwisePending {
+  static constexpr int kThreadBytes = 48;  // In shared memory.
+
+  // The input's place has the y that `norm` finishes, or else the input of its activation. Backward
+  // then takes the input's gradient behind the activation.
+  bool normalizes;
+  Normalization norm;
+  void*
+      partials;  // Unless it is null, backward gathers [backward.partials()][channels] sums for y.
 };
 
 struct DepthwiseConv {
@@ -76,6 +110,9 @@ struct DepthwiseConv {
   const void* input;
   const void* weight;
   void* output;
+  DepthwiseInput kind;
+  DepthwisePending pending;
+  DepthwiseExpansion expansion;  // With one, `input` is that layer's.
 
   DepthwiseFilter filter() const { return {shape.kernel_height, shape.stride_height}; }
   int32_t partials() const { return fprop.partials(); }

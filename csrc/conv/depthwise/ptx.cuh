@@ -53,6 +53,23 @@ __device__ __forceinline__ void clear_shared_vector(uint32_t address) {
   asm volatile("st.shared.v4.u32 [%0], {0, 0, 0, 0};" ::"r"(address) : "memory");
 }
 
+// ldmatrix: each lane names a row of one of four 8 x 8 matrices, and gets two elements of each.
+__device__ __forceinline__ uint4 load_shared_matrices(uint32_t address) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
+__device__ __forceinline__ void store_shared_words_if(bool wanted, uint32_t address, uint2 words) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %3, 0; @p st.shared.v2.u32 [%0], {%1, %2};}" ::"r"(address),
+      "r"(words.x), "r"(words.y), "r"(static_cast<uint32_t>(wanted))
+      : "memory");
+}
+
 // The rest take effect where `mask` has bit number `bit`. They are predicated: the compiler would
 // branch or select, and these loops have no issue slots to spare.
 

@@ -36,11 +36,11 @@ struct Place {
   int pairs, runs;  // Of the block.
   int pair, run;
 
-  __device__ explicit Place(const Tiling& tiling)
+  __device__ explicit Place(const Tiling& tiling, uint32_t thread = threadIdx.x)
       : pairs(tiling.sectors * Tiling::kSectorPairs),
         runs(tiling.runs),
-        pair(threadIdx.x % pairs),
-        run(threadIdx.x / pairs) {}
+        pair(thread % pairs),
+        run(thread / pairs) {}
 
   // The last channel tile may reach past the tensor's channels.
   __device__ int tile_channel() const { return 2 * blockIdx.x * pairs; }
@@ -215,6 +215,9 @@ class Walk {
     turns_ = tiling.worker_steps + (worker < tiling.longer_workers);
   }
 
+  // That of the next step to be consumed.
+  __device__ int sample() const { return behind_.sample; }
+
   // Fills the ring. The kernel can set itself up while these copies are under way.
   template <class Fetch>
   __device__ __forceinline__ void start(Fetch fetch) {
@@ -255,15 +258,19 @@ class Walk {
   int turns_;
 };
 
-// Calls `function(T{}, size, stride)`, the last two as std::integral_constant.
-template <class Function>
+// Calls `function(T{}, size, stride, input)`, the last three as std::integral_constant. The input
+// is written, or else kOther.
+template <DepthwiseInput kOther, class Function>
 void with_variant(const DepthwiseConv& conv, Function function) {
-  with_flag(conv.dtype == DType::kFloat16, [&](auto half) {
+  with_16_bit_type(conv.dtype, [&](auto element) {
     with_flag(conv.filter().size == 3, [&](auto small) {
       with_flag(conv.filter().stride == 1, [&](auto dense) {
-        function(std::conditional_t<decltype(half)::value, __half, __nv_bfloat16>{},
-                 std::integral_constant<int, decltype(small)::value ? 3 : 5>{},
-                 std::integral_constant<int, decltype(dense)::value ? 1 : 2>{});
+        with_flag(conv.kind == kOther, [&](auto is_other) {
+          constexpr auto kInput = decltype(is_other)::value ? kOther : DepthwiseInput::kWritten;
+          function(element, std::integral_constant<int, decltype(small)::value ? 3 : 5>{},
+                   std::integral_constant<int, decltype(dense)::value ? 1 : 2>{},
+                   std::integral_constant<DepthwiseInput, kInput>{});
+        });
       });
     });
   });

@@ -24,8 +24,13 @@ struct Task {
   DepthwiseFilter filter;
   DeviceFacts device;
   bool backward;
+  DepthwiseInput input = DepthwiseInput::kWritten;
+  // With an expansion: its input's channels, and the work on a tile once it is multiplied.
+  int narrow_channels = 0, tile_instructions = 0;
 
-  int max_threads() const { return backward ? filter.backward_threads() : filter.fprop_threads(); }
+  int max_threads() const {
+    return backward ? filter.backward_threads() : filter.fprop_threads(input);
+  }
 };
 
 // In shared memory, with room to start the copied columns on a line.
@@ -51,6 +56,36 @@ void lay_out_fprop(const Task& task, Tiling& tiling) {
   tiling.in_row_bytes = row_bytes(tiling, filter.span(kRun * tiling.runs));
   tiling.stage_bytes = filter.stride * tiling.in_row_bytes;
   tiling.shared_bytes = tiling.stages * tiling.stage_bytes;
+}
+
+int warps(const Tiling& tiling) { return ceil_div(tiling.threads(), kWarpThreads); }
+
+// Of a strip's row.
+int expanded_tiles(const Task& task, const Tiling& tiling) {
+  const int columns = std::min(task.filter.span(tiling.strip_width), task.shape.in_width);
+  return ceil_div(columns, DepthwiseExpansion::kTilePixels);
+}
+
+// The odd pitches spread ldmatrix's rows, and a half warp's stores, over the banks.
+DepthwiseExpansion lay_out_expansion(const Task& task, Tiling& tiling) {
+  const DepthwiseFilter& filter = task.filter;
+  cut_strips(task.shape.out_width, kRun * tiling.runs, 1, tiling);
+  tiling.sample_steps = filter.lead(task.shape.padding_height) + task.shape.out_height;
+
+  const int vectors = task.narrow_channels / 8, channels = tiling.sectors * Tiling::kSectorChannels;
+  DepthwiseExpansion expansion{Divisor(vectors), Divisor(tiling.sectors),
+                               std::max(warps(tiling) / tiling.sectors, 1)};
+  expansion.narrow_pitch = (round_up(vectors, 2) + 1) * kVectorBytes;
+  expansion.pitch = (tiling.sectors | 1) * kSectorBytes;
+  expansion.row_bytes = filter.span(kRun * tiling.runs) * expansion.pitch;
+  tiling.in_row_bytes =
+      expanded_tiles(task, tiling) * DepthwiseExpansion::kTilePixels * expansion.narrow_pitch;
+  tiling.stage_bytes = filter.stride * tiling.in_row_bytes;
+  expansion.rows_offset = tiling.stages * tiling.stage_bytes;
+  expansion.weights_offset = expansion.rows_offset + filter.stride * expansion.row_bytes;
+  expansion.affines_offset = expansion.weights_offset + channels * expansion.narrow_pitch;
+  tiling.shared_bytes = expansion.affines_offset + 3 * channels * sizeof(float);
+  return expansion;
 }
 
 void lay_out_backward(const Task& task, Tiling& tiling) {
@@ -79,14 +114,13 @@ bool channel_tiles_align(const Task& task, const Tiling& tiling, int channels) {
 }
 
 int choose_stages(const Task& task, const Tiling& tiling) {
+  if (task.narrow_channels) return 3;
   if (task.filter.stride == 2) return 2;  // Its steps are large enough to keep memory busy.
   // Where channel tiles share device memory's 64-byte accesses, reading further ahead slows down a
   // backward that is bound by memory.
   const bool shares_accesses = tiling.channel_tiles > 1 && !channel_tiles_align(task, tiling, 32);
   return task.backward && task.filter.size == 3 && shares_accesses ? 2 : 3;
 }
-
-int warps(const Tiling& tiling) { return ceil_div(tiling.threads(), kWarpThreads); }
 
 // Empty if a block of that shape does not fit.
 std::optional<Tiling> lay_out(const Task& task, int sectors, int runs) {
@@ -95,7 +129,16 @@ std::optional<Tiling> lay_out(const Task& task, int sectors, int runs) {
   tiling.runs = runs;
   tiling.channel_tiles = ceil_div(task.shape.out_channels, sectors * Tiling::kSectorChannels);
   tiling.stages = choose_stages(task, tiling);
-  task.backward ? lay_out_backward(task, tiling) : lay_out_fprop(task, tiling);
+  if (task.narrow_channels) {
+    if (tiling.threads() % kWarpThreads != 0) return std::nullopt;
+    lay_out_expansion(task, tiling);
+  } else {
+    task.backward ? lay_out_backward(task, tiling) : lay_out_fprop(task, tiling);
+  }
+  if (task.input == DepthwiseInput::kPending) {
+    tiling.pending_offset = tiling.shared_bytes;
+    tiling.shared_bytes += tiling.threads() * DepthwisePending::kThreadBytes;
+  }
 
   const int sm_bytes = task.device.shared_bytes + kReservedSharedBytes;
   const int resident =
@@ -118,6 +161,18 @@ std::optional<Tiling> lay_out(const Task& task, int sectors, int runs) {
 
 // The two estimates' constants are fitted to an H100.
 
+// Of a warp, in a step.
+int expansion_instructions(const Task& task, const Tiling& tiling) {
+  if (!task.narrow_channels) return 0;
+  const int parts = std::max(warps(tiling) / tiling.sectors, 1);
+  const int of_tile = task.tile_instructions + 12 * ceil_div(task.narrow_channels, 16);
+  const int of_row = 12 + ceil_div(expanded_tiles(task, tiling), parts) * of_tile;
+  const int vectors = task.filter.span(tiling.strip_width) * task.narrow_channels / 8;
+  const int copies = task.filter.stride * ceil_div(vectors, tiling.threads());
+  return 30 + 14 * copies +
+         ceil_div(tiling.sectors, warps(tiling)) * (20 + task.filter.stride * of_row);
+}
+
 // Cycles that the busiest warp scheduler takes over its instructions.
 double issue_cycles(const Task& task, const Tiling& tiling) {
   constexpr int kSchedulers = 4;
@@ -126,7 +181,8 @@ double issue_cycles(const Task& task, const Tiling& tiling) {
   const DepthwiseFilter& filter = task.filter;
   const int products = 2 * kRun * filter.taps(), in_pixels = filter.stride * filter.stride;
   const int row_instructions =
-      task.backward ? 2 * products + 300 + 90 * in_pixels : products + 120 + 45 * in_pixels;
+      task.backward ? 2 * products + 300 + 90 * in_pixels
+                    : products + 120 + 45 * in_pixels + expansion_instructions(task, tiling);
   const double rows =
       (tiling.worker_steps + filter.halo()) * (1.0 * task.shape.out_height) / tiling.sample_steps;
   const int64_t blocks = ceil_div<int64_t>(int64_t{tiling.channel_tiles} * tiling.partials(),
@@ -140,8 +196,9 @@ double issue_cycles(const Task& task, const Tiling& tiling) {
 double memory_cycles(const Task& task, const Tiling& tiling) {
   constexpr int kLineChannels = 64;
   const ConvShape32& shape = task.shape;
+  const double read = task.narrow_channels ? 1.0 * task.narrow_channels / shape.out_channels : 1;
   const double pixels =
-      1.0 * shape.in_height * shape.in_width + 1.0 * shape.out_height * shape.out_width;
+      read * shape.in_height * shape.in_width + 1.0 * shape.out_height * shape.out_width;
   const double bytes = pixels * shape.batch * shape.out_channels * 2 * (task.backward ? 2 : 1);
   double cost = 1 + 0.03 / warps(tiling);
   if (tiling.channel_tiles > 1)
@@ -150,9 +207,11 @@ double memory_cycles(const Task& task, const Tiling& tiling) {
   return cost * bytes / (kBytesPerSmCycle * task.device.multiprocessors);
 }
 
-Tiling choose_tiling(const Task& task) {
+Choice<Tiling> choose_tiling(const Task& task) {
   const int all_sectors = ceil_div(task.shape.out_channels, Tiling::kSectorChannels);
-  const int all_runs = std::max(task.shape.in_width, task.shape.out_width) / kRun + 2;
+  // An expansion needs whole warps, which have four runs of one sector.
+  const int all_runs = std::max(std::max(task.shape.in_width, task.shape.out_width) / kRun + 2,
+                                task.narrow_channels ? 4 : 0);
   const int most = task.max_threads() / Tiling::kSectorPairs;
   Tiling best{};
   double least = std::numeric_limits<double>::infinity();
@@ -164,7 +223,7 @@ Tiling choose_tiling(const Task& task) {
       if (cycles < least) least = cycles, best = *tiling;
     }
   }
-  return best;
+  return {best, least};
 }
 
 }  // namespace
@@ -199,13 +258,34 @@ const char* depthwise_obstacle(const LayerFacts& layer) {
   return nullptr;
 }
 
-DepthwiseConv plan_depthwise(const LayerFacts& layer, const DeviceFacts& device) {
+DepthwiseConv plan_depthwise(const LayerFacts& layer, DepthwiseInput input,
+                             const DeviceFacts& device) {
   DepthwiseConv conv{};
-  conv.dtype = layer.dtype;
+  conv.dtype = layer.dtype, conv.kind = input;
   conv.shape = narrow(layer.shape);
-  conv.fprop = choose_tiling({conv.shape, conv.filter(), device, /*backward=*/false});
-  conv.backward = choose_tiling({conv.shape, conv.filter(), device, /*backward=*/true});
+  conv.fprop = choose_tiling({conv.shape, conv.filter(), device, /*backward=*/false, input}).conv;
+  if (!layer.needs_grad) return conv;
+  conv.backward = choose_tiling({conv.shape, conv.filter(), device, /*backward=*/true, input}).conv;
   return conv;
+}
+
+std::optional<Choice<DepthwiseConv>> plan_expanding(DepthwiseConv conv, int64_t narrow_channels,
+                                                    Activation activation,
+                                                    const DeviceFacts& device) {
+  constexpr double kStartCycles = 8000, kStalls = 1.55;
+  if (narrow_channels % 8 != 0 || narrow_channels > 256) return std::nullopt;
+  const Task task{conv.shape,
+                  conv.filter(),
+                  device,
+                  /*backward=*/false,
+                  DepthwiseInput::kNarrow,
+                  static_cast<int>(narrow_channels),
+                  activation <= Activation::kLeakyRelu ? 30 : 80};
+  const auto [tiling, cycles] = choose_tiling(task);
+  if (!std::isfinite(cycles)) return std::nullopt;
+  Tiling laid_out = conv.fprop = tiling;
+  conv.kind = task.input, conv.expansion = lay_out_expansion(task, laid_out);
+  return {{conv, kStartCycles + kStalls * cycles}};
 }
 
 std::optional<Choice<DirectDepthwise>> plan_direct_depthwise(const LayerFacts& layer, bool is_dgrad,

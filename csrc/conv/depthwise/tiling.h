@@ -14,7 +14,13 @@ namespace fcb {
 // tensor but the weight to be dense, channels_last and aligned to 16 bytes.
 const char* depthwise_obstacle(const LayerFacts& layer);
 
-DepthwiseConv plan_depthwise(const LayerFacts& layer, const DeviceFacts& device);
+DepthwiseConv plan_depthwise(const LayerFacts& layer, DepthwiseInput input,
+                             const DeviceFacts& device);
+
+// The same fprop on an input that it expands itself, if it can.
+std::optional<Choice<DepthwiseConv>> plan_expanding(DepthwiseConv conv, int64_t narrow_channels,
+                                                    Activation activation,
+                                                    const DeviceFacts& device);
 
 // Empty unless the convolution is depthwise, float32 and channels_last.
 std::optional<Choice<DirectDepthwise>> plan_direct_depthwise(const LayerFacts& layer, bool is_dgrad,

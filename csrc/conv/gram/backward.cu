@@ -77,12 +77,16 @@ __global__ void __launch_bounds__(kAlgebraThreads)
     prefetch(static_cast<const T*>(algebra.weight) + first + j);
     prefetch(algebra.weighted_covariance + first + j);
   }
-  add_up_row(wgrad, partials, channel, row);
   constexpr int kSamples = 32;
   const bool samples = g && threadIdx.x < kSamples;
   const int64_t pixel = sample_place(threadIdx.x, algebra.pixels);
   const T sample = samples ? g[pixel * algebra.out_channels + channel] : T{};
-  const float rstd = norm.statistics[channel].rstd, gain = channel_affine(norm, channel).gain;
+  const float rstd = norm.statistics[channel].rstd, gain = saved_affine(norm, channel).gain;
+  for (int j = 32 * threadIdx.x; j < algebra.in_channels; j += 32 * kAlgebraThreads) {
+    prefetch(algebra.input_mean + j), prefetch(algebra.input_deviation + j);
+    prefetch(algebra.input_unit + j);
+  }
+  add_up_row<8>(wgrad, partials, channel, row);
 
   const float sum = row[algebra.in_channels + DenseWgrad::kSumColumn];
   FilterSums sums{};

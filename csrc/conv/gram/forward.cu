@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(kAlgebraThreads)
                       float* covariance, const __grid_constant__ GramAlgebra algebra) {
   extern __shared__ float sums[];
   wait_for_previous_kernel();
-  add_up_row(wgrad, partials, blockIdx.x, sums);
+  add_up_row<20>(wgrad, partials, blockIdx.x, sums);
   const float count = wgrad.left.pixels();
   for (int column = threadIdx.x; column < wgrad.pitch(); column += kAlgebraThreads) {
     covariance[blockIdx.x * wgrad.pitch() + column] = sums[column] / count;

@@ -12,6 +12,7 @@ constexpr int kAlgebraThreads = 256;
 
 // Adds one row of the partials over the splits, in float64 and in a fixed order, into `sums`, which
 // is pitch() floats of shared memory. Run by the whole block, and ends with its barrier.
+template <int kInFlight>
 __device__ __forceinline__ void add_up_row(const DenseWgrad& wgrad, const float* partials, int row,
                                            float* sums) {
   __shared__ double parts[4][kAlgebraThreads];
@@ -22,10 +23,20 @@ __device__ __forceinline__ void add_up_row(const DenseWgrad& wgrad, const float*
     double own[4] = {};
     if (team < teams && vector < vectors) {
       const float4* column = reinterpret_cast<const float4*>(partials) + row * vectors + vector;
-#pragma unroll 12
-      for (int split = team; split < wgrad.split_k; split += teams) {
-        const float4 value = column[int64_t{split} * wgrad.left.channels * vectors];
-        own[0] += value.x, own[1] += value.y, own[2] += value.z, own[3] += value.w;
+#pragma unroll 1
+      for (int split = team; split < wgrad.split_k; split += kInFlight * teams) {
+        float4 values[kInFlight] = {};
+#pragma unroll
+        for (int k = 0; k < kInFlight; ++k) {
+          const int64_t other = split + k * teams;
+          if (other < wgrad.split_k) values[k] = column[other * wgrad.left.channels * vectors];
+        }
+#pragma unroll
+        for (int k = 0; k < kInFlight; ++k) {
+          if (split + k * teams >= wgrad.split_k) break;
+          own[0] += values[k].x, own[1] += values[k].y, own[2] += values[k].z,
+              own[3] += values[k].w;
+        }
       }
     }
 #pragma unroll

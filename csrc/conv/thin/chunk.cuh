@@ -14,6 +14,16 @@ constexpr int kPairs = ThinTiling::kChunk / 8;
 // [channel of the thread][2 j + (0 or 1)]
 using Accumulators = float[2][2 * kPairs];
 
+// To the 16-bit values that storing them would leave.
+template <class T>
+__device__ __forceinline__ void round_to(Accumulators& y) {
+#pragma unroll
+  for (int i = 0; i < 2 * kPairs; ++i) {
+    const float2 rounded = unpack_pair<T>(pack_pair<T>(y[0][i], y[1][i]));
+    y[0][i] = rounded.x, y[1][i] = rounded.y;
+  }
+}
+
 // What a thread needs to know of its 32 positions in a chunk.
 struct PositionMap {
   // Each position's pixel in the run. The others get the places behind it, so that all may be

@@ -38,7 +38,7 @@ class InputStager {
 
   // A zero weight times infinity is NaN, in an output that the infinity has no part in.
   __device__ __forceinline__ StagedTile stage_whole(const ThinTile& tile) const {
-    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+    using Pair = PairOf<T>;
     const Pair zero = bit_cast<Pair>(0u);
     Pair poison = zero;
     sync_warpgroup(warpgroup_);  // Every warp is done with the last tile.

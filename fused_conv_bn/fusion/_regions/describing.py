@@ -8,15 +8,23 @@ from torch import Tensor, nn
 
 from fused_conv_bn import _checks, _graph
 from fused_conv_bn._call import Call, Pair
-from fused_conv_bn._graph import Excite, Node, Pool, Scalars, Value
+from fused_conv_bn._graph import Excite, Mean, Node, Pool, Scalars, Value
 from fused_conv_bn._layout import Layout, dense_layout, has_channels_last
 from fused_conv_bn._module_state import weight_and_bias
 from fused_conv_bn._runtime import gate
 from fused_conv_bn._runtime.program import DTYPES, Obstacle
 from fused_conv_bn.fusion import _layer, _squeeze_excite
-from fused_conv_bn.fusion._regions.region import PARAMETERS, STATISTICS, Member, Region
+from fused_conv_bn.fusion._regions.region import (
+    PARAMETERS,
+    STATISTICS,
+    MeanRecipe,
+    Member,
+    Memo,
+    Region,
+)
 
-_POINTWISE = ((1, 1), (0, 0), (1, 1), 1)  # Stride, padding, dilation and groups.
+POINTWISE = ((1, 1), (0, 0), (1, 1), 1)  # Stride, padding, dilation and groups.
+_REMEMBERED = 64  # Descriptions, for each member.
 
 
 class Described(NamedTuple):
@@ -29,8 +37,12 @@ class Described(NamedTuple):
 class Describer:
     """Takes members in their order. Each value gets the layout that PyTorch would give it."""
 
-    def __init__(self, region: Region, modules: Sequence[Any], values: Sequence[Any]) -> None:
+    def __init__(
+        self, region: Region, modules: Sequence[Any], values: Sequence[Any], memo: Memo
+    ) -> None:
         self._region, self._modules, self._given = region, modules, values
+        self._known = memo.descriptions
+        self._outputs: set[int] = set()
         self._stand_ins: dict[int, Tensor] = {}
         self.values: dict[int, Value] = {}
         self.device: int | None = None
@@ -38,13 +50,33 @@ class Describer:
     def describe(self, index: int) -> Described | None:
         """None for a member that must run alone, which includes all that PyTorch refuses."""
         member = self._region.members[index]
+        ids = self._region.images_of(member)
+        if not self._outputs.issuperset(ids):
+            described = self._describe(index, member)
+        elif known := self._known.get(key := (index, self.device, *map(self.values.get, ids))):
+            described, values = known
+            self.values.update(values)
+        elif described := self._describe(index, member):
+            if len(self._known) >= _REMEMBERED * len(self._region.members):
+                self._known.clear()
+            own = (*described.node.parameters(), described.node.output)
+            self._known[key] = described, {id: self.values[id] for id in own if id is not None}
+        if described:
+            self._outputs.add(described.node.output)
+        return described
+
+    def _describe(self, index: int, member: Member) -> Described | None:
         images = [self._image(id) for id in self._region.images_of(member)]
         if not all(map(self._is_fit, images)):
             return None
+        if not self._outputs:
+            self._first = images[0]
         if isinstance(member.recipe, _layer.Recipe):
             return self._layer(index, member, member.recipe, *images)
         if member.recipe is None:
             described = self._pool(index, member, images[0])
+        elif isinstance(member.recipe, MeanRecipe):
+            described = self._mean(index, member, member.recipe)
         else:
             described = self._excite(index, member, member.recipe, images[0])
         if described is None:
@@ -71,6 +103,9 @@ class Describer:
         return [None if place is None else self._modules[place] for place in member.modules]
 
     def _image(self, id: int) -> Any:
+        if id in self._outputs and id not in self._stand_ins:
+            (shape, _, dtype), gradient = self.values[id]
+            self._stand_ins[id] = _stand_in(self._first, shape, dtype, gradient is not None)
         return self._stand_ins.get(id, self._given[id])
 
     def _layout(self, id: int) -> Layout:
@@ -87,8 +122,6 @@ class Describer:
             self._layout(id)
         needs_grad = any(self.values[id].gradient is not None for id in _graph.operands(node))
         self.values[node.output] = Value(layout, layout if needs_grad else None)
-        like = self._image(node.input)
-        self._stand_ins[node.output] = _stand_in(like, layout.shape, layout.dtype, needs_grad)
 
     def _layer(
         self,
@@ -162,13 +195,23 @@ class Describer:
         self._finish(node, dense_layout((*input.shape[:2], *image), input.dtype, channels_last))
         return Described(node, channels_last)
 
+    def _mean(self, index: int, member: Member, recipe: MeanRecipe) -> Described | None:
+        (module,) = self._modules_of(member)
+        if not _gives_one_pixel(module):
+            return None
+        layout = self._layout(member.input)
+        channels_last, shape = has_channels_last(layout), (*layout.shape[:2], 1, 1)
+        node = Mean(self._region.output_of(index), member.input)
+        self._finish(node, dense_layout(shape, layout.dtype, channels_last and recipe.keeps_format))
+        return Described(node, channels_last)
+
     def _excite(
         self, index: int, member: Member, recipe: _squeeze_excite.Recipe, input: Tensor
     ) -> Described | None:
         mean, *convs = self._modules_of(member)
-        if mean is not None and mean.output_size not in (1, (1, 1)):
+        if not _gives_one_pixel(mean):
             return None
-        if any((c.stride, c.padding, c.dilation, c.groups) != _POINTWISE for c in convs):
+        if any((c.stride, c.padding, c.dilation, c.groups) != POINTWISE for c in convs):
             return None
         tensors = [tensor for conv in convs for tensor in weight_and_bias(conv)]
         if tensors[0] is None or tensors[2] is None or tensors[0].dim() != 4:
@@ -195,6 +238,11 @@ class Describer:
         node = Excite._make((output, member.input, *ids, recipe.activation.name, recipe.hard_gate))
         self._finish(node, layout)
         return Described(node, channels_last, (0.0, 1.0, recipe.activation.slope, 0.0))
+
+
+def _gives_one_pixel(pool: Any) -> bool:
+    """None stands for a function, whose arguments the trace has seen."""
+    return pool is None or pool.output_size in (1, (1, 1))
 
 
 def _stand_in(like: Tensor, shape: Sequence[int], dtype: torch.dtype, needs_grad: bool) -> Tensor:

@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
-from fused_conv_bn.fusion import _squeeze_excite
+from fused_conv_bn.fusion import _known, _squeeze_excite
 from fused_conv_bn.fusion._matching import Chain
-from fused_conv_bn.fusion._regions.region import Member, Region
+from fused_conv_bn.fusion._regions.region import AnyRecipe, MeanRecipe, Member, Region
 from fused_conv_bn.fusion._squeeze_excite import Excitation
 from fused_conv_bn.fusion._tracer.nodes import Effect, Node, Place, Role, find_users
 
@@ -19,7 +20,14 @@ class MaxPool(NamedTuple):
     nodes: tuple[Node]
 
 
-Group = Chain | Excitation | MaxPool  # Nodes that run together, where the last of them stands.
+class ImageMean(NamedTuple):
+    """A global average pool, right behind a fused layer and its output's only user."""
+
+    nodes: tuple[Node]
+
+
+# Nodes that run together, where the last of them stands.
+Group = Chain | Excitation | MaxPool | ImageMean
 
 
 class Found(NamedTuple):
@@ -42,6 +50,11 @@ def find(nodes: list[Node], chains: Sequence[Chain]) -> list[Found]:
         MaxPool((node,)) for node in nodes if _is_max_pool(node) and node.inputs[0] in outputs
     ]
     users = find_users(nodes)
+    groups += [
+        ImageMean((node,))
+        for before, node in itertools.pairwise(nodes)
+        if before in outputs and users[before] == [node] and _is_mean_of(node, before)
+    ]
     return [_found(run, users) for run in _runs(nodes, groups)]
 
 
@@ -54,6 +67,11 @@ def _is_max_pool(node: Node) -> bool:
         and len(node.args) == len(node.inputs) == 1
         and not node.kwargs
     )
+
+
+def _is_mean_of(node: Node, input: Node) -> bool:
+    is_seen = Effect.ANY not in (node.effect, input.effect)
+    return is_seen and _squeeze_excite.is_mean(node) and node.args[0] is input
 
 
 def _runs(nodes: list[Node], groups: list[Group]) -> Iterator[list[Group]]:
@@ -80,8 +98,16 @@ def _modules(group: Group) -> list[tuple[Place | Node | None, str]]:
         return [(group.filter, "conv"), (group.place, norm)]
     if isinstance(group, Excitation):
         return list(zip(group.modules, ("mean", "conv", "conv"), strict=True))
-    assert isinstance(group.nodes[0].target, Place)
-    return [(group.nodes[0].target, "pool")]
+    target = group.nodes[0].target
+    kind = "pool" if isinstance(group, MaxPool) else "mean"
+    return [(target if isinstance(target, Place) else None, kind)]
+
+
+def _recipe(group: Group) -> AnyRecipe:
+    if isinstance(group, ImageMean):
+        callee = _known.callee_of(group.nodes[0])
+        return MeanRecipe(keeps_format=callee not in ("mean", torch.mean))
+    return None if isinstance(group, MaxPool) else group.recipe
 
 
 def _found(groups: list[Group], users: dict[Node, list[Node]]) -> Found:
@@ -95,7 +121,7 @@ def _found(groups: list[Group], users: dict[Node, list[Node]]) -> Found:
     for group, output in zip(groups, outputs, strict=True):
         input, residual = _operands(group)
         member = Member(
-            recipe=None if isinstance(group, MaxPool) else group.recipe,
+            recipe=_recipe(group),
             modules=tuple(next(places) if place else None for place, _ in _modules(group)),
             input=numbers[input],
             residual=numbers.get(residual),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fused_conv_bn import _graph
-from fused_conv_bn._graph import Graph, Layer, Scalars, Value
+from fused_conv_bn._graph import Graph, Layer, Node, Scalars, Value
 from fused_conv_bn._layout import dense_layout
 from fused_conv_bn._runtime import autograd, gate, profiling
 from fused_conv_bn._runtime.cache import SignatureCache
@@ -15,8 +15,8 @@ from fused_conv_bn._runtime.program import Obstacle, Program
 from fused_conv_bn._torch_compat import allows_tf32_convolutions, is_cudnn_enabled
 from fused_conv_bn.fusion import _layer
 from fused_conv_bn.fusion._regions import cutting
-from fused_conv_bn.fusion._regions.describing import Described, Describer
-from fused_conv_bn.fusion._regions.region import Region
+from fused_conv_bn.fusion._regions.describing import POINTWISE, Described, Describer
+from fused_conv_bn.fusion._regions.region import Memo, Region
 
 
 class Segment:
@@ -25,7 +25,7 @@ class Segment:
     ) -> None:
         self.program, self._first_input = program, region.members[members.start].input
         self.dying = dying(region, members)
-        self._named_after = [region.members[index].named_after for index in members]
+        self._named_after = list(map(region.named_after, members))
         self._scalars = [
             (each.scalars, region.momentum_index.get(each.momentum_of)) for each in described
         ]
@@ -67,35 +67,53 @@ class Stretch:
     """Segments, each under the index of its last member, and then the member at ``stop``, alone."""
 
     def __init__(
-        self, region: Region, start: int, modules: Sequence[Any], values: Sequence[Any]
+        self, region: Region, start: int, modules: Sequence[Any], values: Sequence[Any], memo: Memo
     ) -> None:
-        describer, described = Describer(region, modules, values), []
+        describer, described = Describer(region, modules, values, memo), []
         for index in range(start, len(region.members)):
             if (each := describer.describe(index)) is None:
                 break
             described.append(each)
-        while isinstance(segments := _Planner(region, start, described, describer).plan(), int):
+        while isinstance(
+            segments := _Planner(region, start, described, describer, memo).plan(), int
+        ):
             del described[segments - start :]
-        self.segments, self.stop = segments, start + len(described)
+        self.segments, self.stop, self.memo = segments, start + len(described), memo
         self.following = SignatureCache[Stretch]()  # By that member's output.
         is_whole = len(described) == len(region.members) and len(segments) == 1
         self.whole = segments[self.stop - 1] if is_whole else None
 
 
+def _may_absorb(reader: Node, writer: Node) -> bool:
+    """As a shortcut or an expansion, which csrc/planner/edges.h defines."""
+    if not (isinstance(reader, Layer) and isinstance(writer, Layer)):
+        return False
+    if reader.residual == writer.output:
+        return True
+    if reader.input != writer.output or reader.geometry is None or writer.geometry is None:
+        return False
+    return reader.geometry.groups > 1 and writer.geometry[:4] == POINTWISE
+
+
 class _Planner:
     def __init__(
-        self, region: Region, start: int, described: list[Described], describer: Describer
+        self,
+        region: Region,
+        start: int,
+        described: list[Described],
+        describer: Describer,
+        memo: Memo,
     ) -> None:
+        self._known_programs = memo.programs
         self._region, self._values, self._device = region, describer.values, describer.device or 0
         self._members = range(start, start + len(described))
         self._described = dict(zip(self._members, described, strict=True))
 
     def plan(self) -> dict[int, Segment] | int:
         """Or the index of a member that the planner declines."""
-        outputs = [self._values[each.node.output] for each in self._described.values()]
-        sizes = [output.layout.bytes for output in outputs]
-        trains = any(output.gradient is not None for output in outputs)
-        cuts = list(cutting.segments(self._region, self._members, sizes, trains))
+        if not self._members:
+            return {}
+        cuts = list(cutting.segments(self._region, self._members, self._facts()))
         choices = [self._programs(cuts, turns) for turns in (False, True)[: 1 + self._may_turn()]]
         planned = [programs for programs in choices if not isinstance(programs, int)]
         if not planned:
@@ -105,6 +123,20 @@ class _Planner:
             cut[-1]: Segment(self._region, cut, [self._described[index] for index in cut], program)
             for cut, program in zip(cuts, best, strict=True)
         }
+
+    def _facts(self) -> cutting.Facts:
+        values, nodes = self._values, {index: each.node for index, each in self._described.items()}
+        images = {id for node in nodes.values() for id in (*node.images(), node.output)}
+        gradients = {
+            index: [values[id].gradient for id in node.parameters() if id is not None]
+            for index, node in nodes.items()
+        }
+        return cutting.Facts(
+            {id: values[id].layout.bytes for id in images if id is not None},
+            {index: sum(each.bytes for each in own if each) for index, own in gradients.items()},
+            any(values[node.output].gradient is not None for node in nodes.values()),
+            {index for index in self._members[:-1] if _may_absorb(nodes[index + 1], nodes[index])},
+        )
 
     def _may_turn(self) -> bool:
         """Whether to try channels_last throughout. Only with tensor cores is cuDNN faster in it."""
@@ -118,9 +150,13 @@ class _Planner:
         inner = self._inner_values(turns)
         programs = []
         for cut in cuts:
-            program = gate.plan_graph(self._graph(cut, inner, turns), self._device)
+            graph = self._graph(cut, inner, turns)
+            images = (graph.values[id] for id in graph.images() if id is not None)
+            key = (self._device, graph.nodes, graph.output, *images)
+            program = self._known_programs.get(key) or gate.plan_graph(graph, self._device)
             if isinstance(program, Obstacle):
                 return cut[program.node]
+            self._known_programs[key] = program
             programs.append(program)
         return programs
 

@@ -1,7 +1,8 @@
 """What a trace fixes of a region, and how each call reads its modules."""
 
 import functools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from fused_conv_bn._module_state import TENSORS
@@ -23,20 +24,32 @@ _SETTINGS = {
 _TENSORS = {"conv": PARAMETERS, "norm": (*PARAMETERS, *STATISTICS), "frozen": TENSORS}
 
 
+class MeanRecipe(NamedTuple):
+    keeps_format: bool  # A pool gives its one pixel channels_last strides, and ``mean`` does not.
+
+
+AnyRecipe = _layer.Recipe | _squeeze_excite.Recipe | MeanRecipe | None  # None for a max pool.
+
+
 class Member(NamedTuple):
     """It names images by number: first the region's inputs, then each member's output."""
 
-    recipe: _layer.Recipe | _squeeze_excite.Recipe | None  # None for a max pool.
+    recipe: AnyRecipe
     modules: tuple[int | None, ...]  # Places among the region's modules.
     input: int
     residual: int | None
     escapes: bool  # Code outside the region uses its output.
     needs_no_grad: bool = False
 
-    @property
-    def named_after(self) -> int:
-        """The place of its last module, which for a chain is the BatchNorm."""
-        return next(place for place in reversed(self.modules) if place is not None)
+
+class Memo:
+    """What a region's plans share that differ only in its inputs. Images of new sizes soon shrink
+    to known ones, so most of a plan has been made before.
+    """
+
+    def __init__(self) -> None:
+        self.descriptions: dict[Hashable, Any] = {}
+        self.programs = weakref.WeakValueDictionary[Hashable, Any]()
 
 
 class Region:
@@ -50,6 +63,7 @@ class Region:
         """``kinds`` has one for each module: a key of _SETTINGS."""
         self.inputs, self.kinds, self.members = inputs, tuple(kinds), tuple(members)
         self.cache = SignatureCache[Any](len(members))
+        self.memos = SignatureCache[Memo](len(members), is_exact=True)
 
         # For each image that a member reads, the last that does.
         self.last_use: dict[int, int] = {}
@@ -70,6 +84,11 @@ class Region:
     @staticmethod
     def images_of(member: Member) -> list[int]:
         return [member.input] if member.residual is None else [member.input, member.residual]
+
+    def named_after(self, index: int) -> int:
+        """The place of the last module up to a member. For a chain, that is its BatchNorm."""
+        places = (at for each in range(index, -1, -1) for at in self.members[each].modules[::-1])
+        return next(place for place in places if place is not None)
 
     def output_of(self, index: int) -> int:
         return self.inputs + index

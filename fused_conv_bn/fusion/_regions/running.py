@@ -9,7 +9,7 @@ from fused_conv_bn._checks import PLAIN_TYPES
 from fused_conv_bn._runtime import cache, gate
 from fused_conv_bn._torch_compat import allows_tf32_convolutions
 from fused_conv_bn.fusion._regions.planning import Stretch, dying
-from fused_conv_bn.fusion._regions.region import Region
+from fused_conv_bn.fusion._regions.region import Memo, Region
 
 _TENSOR_TYPES = frozenset((*PLAIN_TYPES, type(None)))
 _MOMENTUM_TYPES = frozenset((float, int, type(None)))
@@ -55,7 +55,7 @@ class Cursor:
     def give(self, index: int, output: Any) -> None:
         """The output of a member that ran alone."""
         self._store(index, output, dying(self._region, range(index, index + 1)))
-        rest = self._region, index + 1, self._modules, self._values
+        rest = self._region, index + 1, self._modules, self._values, self._stretch.memo
         self._stretch = self._stretch.following.get(
             type(output) is Tensor, [output], Stretch, *rest
         )
@@ -87,8 +87,20 @@ def begin(
     modes = cache.modes(first), allows_tf32_convolutions(), gate.settings()
     outline, values = (sizes, types, settings, modes), [*inputs, *rest]
     stretch: Stretch = region.cache.get(
-        outline, inputs + tensors, Stretch, region, 0, modules, values
+        outline, inputs + tensors, _first_stretch, region, modules, values, outline, tensors
     )
     if stretch.whole is not None:
         return stretch.whole.run(modules, values, momenta)
     return Cursor(region, modules, values, momenta, stretch)
+
+
+def _first_stretch(
+    region: Region,
+    modules: Sequence[Any],
+    values: list[Any],
+    outline: tuple[Any, ...],
+    tensors: tuple[Tensor, ...],
+) -> Stretch:
+    (_, weight_shape), *rest = outline
+    memo = region.memos.get((weight_shape, *rest), tensors, Memo)
+    return Stretch(region, 0, modules, values, memo)

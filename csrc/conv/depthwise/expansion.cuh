@@ -1,0 +1,162 @@
+// An input that the depthwise fprop computes for itself: a 1x1 layer on a tensor of few channels.
+//
+// The ring's stages hold rows of that narrow tensor. Each step first expands its rows on the tensor
+// cores, 16 pixels by one sector of channels at a time, into the rows that the filter then reads.
+// Their padding is zero from the start, and never written.
+//
+//   shared memory:  stages | expanded rows | weights | means, gains, shifts
+//
+// A sector's weights stand in the order that leaves each lane with 4 adjacent channels of a pixel.
+#pragma once
+
+#include <cute/arch/mma_sm80.hpp>
+
+#include "conv/depthwise/tile.cuh"
+#include "functors/activation.cuh"
+#include "functors/normalize.cuh"
+
+namespace fcb::depthwise {
+
+template <class T, int kStride>
+class ExpandedRows {
+  static constexpr int kPixels = DepthwiseExpansion::kTilePixels;
+  static constexpr int kChannels = Tiling::kSectorChannels;
+
+ public:
+  // As in StagedRows, run 0 starts on column `origin`, and only `columns` exist.
+  __device__ ExpandedRows(const DepthwiseConv& conv, const Place& place, int origin,
+                          Columns columns)
+      : conv_(conv),
+        tiling_(conv.fprop),
+        of_(conv.expansion),
+        first_(columns.first),
+        count_(columns.last - columns.first),
+        indent_(columns.first - origin),
+        run_(pinned(start() + of_.rows_offset + place.run * kRun * kStride * of_.pitch +
+                    place.pair * kPairBytes)) {}
+
+  // Run by the whole block, before all else.
+  __device__ void clear() const {
+    for (int offset = threadIdx.x * kVectorBytes; offset < of_.affines_offset;
+         offset += blockDim.x * kVectorBytes) {
+      clear_shared_vector(start() + offset);
+    }
+    __syncthreads();
+  }
+
+  // They are ready after the next barrier.
+  __device__ void load_layer() const {
+    const int channels = tiling_.sectors * kChannels, first = blockIdx.x * channels;
+    const int vectors = of_.vectors.value;
+    for (int index = threadIdx.x; index < channels * vectors; index += blockDim.x) {
+      const int row = of_.vectors.divide(index), vector = index - row * vectors;
+      const int channel = first + (row & ~15) + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2;
+      if (channel >= conv_.shape.out_channels) continue;
+      reinterpret_cast<uint4*>(shared_memory() + of_.weights_offset +
+                               row * of_.narrow_pitch)[vector] =
+          static_cast<const uint4*>(of_.weight)[int64_t{channel} * vectors + vector];
+    }
+    float* const table = reinterpret_cast<float*>(shared_memory() + of_.affines_offset);
+    for (int index = threadIdx.x; index < channels; index += blockDim.x) {
+      const Affine affine =
+          channel_affine(of_.norm, min(first + index, conv_.shape.out_channels - 1));
+      float* const own = table + index / 4 * 12 + index % 4;
+      own[0] = -affine.mean, own[4] = affine.gain, own[8] = affine.shift;
+    }
+  }
+
+  // `row` counts through all samples. It goes `offset` bytes into shared memory.
+  __device__ __forceinline__ void copy(const void* tensor, int row, int offset) const {
+    const int vectors = of_.vectors.value;
+    const uint4* const source = static_cast<const uint4*>(tensor) +
+                                (int64_t{row} * conv_.shape.in_width + first_) * vectors;
+#pragma unroll 1
+    for (int index = fresh_thread_index(); index < count_ * vectors; index += blockDim.x) {
+      const int pixel = of_.vectors.divide(index);
+      copy_vector_async(shared_memory() + offset + pixel * of_.narrow_pitch +
+                            (index - pixel * vectors) * kVectorBytes,
+                        source + index);
+    }
+  }
+
+  // Expands the stage's rows [first, last). Run by the whole block, and ends with its barrier.
+  __device__ __forceinline__ void expand(int stage, int first, int last) const {
+    with_activation(of_.norm, [&](auto activation) {
+      const int thread = fresh_thread_index(), warp = uniform(thread / 32);
+      const int part = of_.sectors.divide(warp);
+      if (part >= of_.parts) return;
+#pragma unroll 1
+      for (int sector = warp - part * tiling_.sectors; sector < tiling_.sectors;
+           sector += blockDim.x / 32) {
+        expand_sector(activation, stage, first, last, sector, part, thread % 32);
+      }
+    });
+    __syncthreads();
+  }
+
+  // Reads this thread's channels of kCount columns of an expanded row, from the start of its run.
+  template <int kCount>
+  __device__ __forceinline__ void read(int row, float2 (&pairs)[kCount]) const {
+    const uint32_t first = pinned(run_ + row * of_.row_bytes);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      pairs[i] = pinned(unpack_pair<T>(load_shared_word(first + i * of_.pitch)));
+    }
+  }
+
+ private:
+  using Mma = std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN,
+                                 cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+
+  __device__ static uint32_t start() { return shared_address(shared_memory()); }
+
+  template <class Function>
+  __device__ __forceinline__ void expand_sector(Function activation, int stage, int first, int last,
+                                                int sector, int part, int lane) const {
+    const auto* const table =
+        reinterpret_cast<const float4*>(shared_memory() + of_.affines_offset) +
+        3 * (4 * sector + lane % 4);
+    const float4 center = table[0], gain = table[1], shift = table[2];
+    const uint32_t weights = start() + of_.weights_offset + lane / 8 % 2 * kVectorBytes +
+                             (sector * kChannels + lane / 16 * 8 + lane % 8) * of_.narrow_pitch;
+    const int first_pixel = part * kPixels, step = of_.parts * kPixels;
+#pragma unroll 1
+    for (int row = first; row < last; ++row) {
+      uint32_t source = start() + stage + row * tiling_.in_row_bytes + lane / 16 * kVectorBytes +
+                        (first_pixel + lane % 16) * of_.narrow_pitch;
+      uint32_t target = start() + of_.rows_offset + row * of_.row_bytes + sector * kSectorBytes +
+                        (indent_ + first_pixel + lane / 4) * of_.pitch + lane % 4 * 8;
+#pragma unroll 1
+      for (int left = count_ - first_pixel; left > 0; left -= step) {
+        float4 d[2] = {center, center};  // y - mean, of pixels lane / 4 and 8 further.
+        int depth = 0;
+#pragma unroll 1
+        do {
+          const uint4 x = load_shared_matrices(source + depth);
+          const uint4 w = load_shared_matrices(weights + depth);
+          Mma::fma(d[0].x, d[0].y, d[1].x, d[1].y, x.x, x.y, x.z, x.w, w.x, w.y, d[0].x, d[0].y,
+                   d[1].x, d[1].y);
+          Mma::fma(d[0].z, d[0].w, d[1].z, d[1].w, x.x, x.y, x.z, x.w, w.z, w.w, d[0].z, d[0].w,
+                   d[1].z, d[1].w);
+        } while ((depth += 2 * kVectorBytes) < of_.vectors.value * kVectorBytes);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const uint2 words = {pack_activated<T>(activation, fmaf(d[i].x, gain.x, shift.x),
+                                                 fmaf(d[i].y, gain.y, shift.y)),
+                               pack_activated<T>(activation, fmaf(d[i].z, gain.z, shift.z),
+                                                 fmaf(d[i].w, gain.w, shift.w))};
+          store_shared_words_if(lane / 4 + 8 * i < left, target + 8 * i * of_.pitch, words);
+        }
+        source += step * of_.narrow_pitch, target += step * of_.pitch;
+      }
+    }
+  }
+
+  const DepthwiseConv& conv_;
+  const Tiling& tiling_;
+  const DepthwiseExpansion& of_;
+  const int first_, count_, indent_;  // Of the columns that exist.
+  const uint32_t run_;
+};
+
+}  // namespace fcb::depthwise
