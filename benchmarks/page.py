@@ -4,7 +4,7 @@ import functools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 
-from benchmarks import inference, markdown, networks
+from benchmarks import engines, inference, markdown, networks
 from benchmarks.driver import Row
 from benchmarks.layer import SETTINGS
 from benchmarks.markdown import Column, paragraph, span
@@ -92,6 +92,13 @@ def _inference(rows: list[Row]) -> str:
     sums = list(inference.summarize(networks.read_networks(["resnet50"]), rows))
     ratios = _columns(".2f", "of floor", "of bare cuDNN", "of fused cuDNN")
     return markdown.table([("layers", "layers", ""), ("ms", "ours", ".2f"), SPREAD, *ratios], sums)
+
+
+def _engines(rows: list[Row]) -> str:
+    keys = [f"{who} {form}" for form in engines.FORMS for who in ("our", "cuDNN's")]
+    return markdown.table(
+        [("layers", "layers", ""), *_columns(".2f", *keys)], list(engines.summarize(rows))
+    )
 
 
 def _thin(rows: list[Row]) -> str:
@@ -212,6 +219,7 @@ PASSAGES: dict[str, Passage] = {
     )),
     **{f"networks, {setting}": _from(f"networks, {setting}", _networks) for setting in SETTINGS},
     "inference": _from("inference", _inference),
+    "engines": _from("engines", _engines),
     "routes": _from("routes", _routes),
     "noise": _noise,
     "passes": _from("passes", _passes),

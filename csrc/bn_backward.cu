@@ -270,7 +270,7 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
     if (params.corrects) {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        gradient[i] = fmaf(reader.gain[i], gradient[i], -fmaf(projection[i], d[i], offset[i]));
+        gradient[i] = gradient_of_y(reader.gain[i], gradient[i], {offset[i], projection[i]}, d[i]);
       }
     } else {
 #pragma unroll

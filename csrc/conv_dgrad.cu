@@ -34,7 +34,7 @@ class BoxSums {
       for (int i = 0; i < 32; ++i) {
         const Affine& affine = affines_[channel_of_value(i)];
         d[i] -= affine.mean;
-        g[i] = activation.gradient(fmaf(d[i], affine.gain, affine.shift), g[i]);
+        g[i] = activation.gradient(affine.of_centered(d[i]), g[i]);
       }
     });
     if (pixels < kBoxSize) {

@@ -153,8 +153,7 @@ __global__ void __launch_bounds__(kFpropThreads<kSize, kStride, kInput>, 1)
     float z[2 * kRun];
 #pragma unroll
     for (int i = 0; i < 2 * kRun; ++i) {
-      const Affine& own = affine[i % 2];
-      z[i] = fmaf((i % 2 ? y[i / 2].y : y[i / 2].x) - own.mean, own.gain, own.shift);
+      z[i] = affine[i % 2](i % 2 ? y[i / 2].y : y[i / 2].x);
     }
     if (norm.sample_scale.data) {
       const float scale = load(norm.sample_scale, sample);

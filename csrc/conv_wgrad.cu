@@ -44,9 +44,8 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma, ThinPass::kWgrad>, 1)
       const Affine affine = loop.affine(r, sample_scale);
       const float2 correction = corrections[loop.channels.in_block(r)];
       const auto correct = [&](float d, float g) {
-        const float value = fmaf(affine.gain, g, -correction.x);
         // Without batch statistics, an infinite d must not meet the zero.
-        return backward.batch_statistics ? fmaf(-correction.y, d, value) : value;
+        return gradient_of_y(affine.gain, g, correction, backward.batch_statistics ? d : 0);
       };
       activation_backward<T, kPiece>(
           norm, affine, y[r], grad_output, [&](int j, float2 d, float2 g) {

@@ -56,6 +56,9 @@ class Pool(NamedTuple):
     kernel: Pair
     stride: Pair
     padding: Pair
+    ceil_mode: bool = False
+    # None for a max pool. Whether the padding counts, and the divisor or 0.
+    average: tuple[bool, int] | None = None
 
     def images(self) -> Sequence[int | None]:
         return self[1:2]

@@ -18,8 +18,9 @@ from torch.utils._pytree import tree_leaves
 import fused_conv_bn
 from fused_conv_bn import _graph
 from fused_conv_bn._runtime import autograd, dispatch, gate
+from fused_conv_bn.fusion import _pools
 from fused_conv_bn.fusion._regions import running
-from fused_conv_bn.fusion._regions.region import MeanRecipe, Member, Region
+from fused_conv_bn.fusion._regions.region import Member, Region
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 devices = pytest.mark.parametrize("device", DEVICES)
@@ -227,13 +228,9 @@ def step_names(program, which):
 
 
 def pool_alone(pool, input):
-    """Runs a region of one max pool. Returns None where fuse() would leave it to PyTorch."""
-    return _alone(None, ["pool"], (pool,), input)
-
-
-def mean_alone(pool, input):
-    """Likewise for an nn.AdaptiveAvgPool2d."""
-    return _alone(MeanRecipe(keeps_format=True), ["mean"], (pool,), input)
+    """Runs a region of one pool. Returns None where fuse() would leave it to PyTorch."""
+    kinds = {nn.MaxPool2d: "max", nn.AvgPool2d: "average", nn.AdaptiveAvgPool2d: "mean"}
+    return _alone(_pools.Recipe(kinds[type(pool)]), [kinds[type(pool)]], (pool,), input)
 
 
 def excite_alone(recipe, mean, reduce, expand, input):

@@ -10,7 +10,7 @@ from fused_conv_bn._activations import Activation
 from fused_conv_bn.fusion._squeeze_excite import Recipe
 from tests import edges, regions
 from tests.layers import DTYPES, HALF_DTYPES, Layer, fused, half_layer, leaves
-from tests.models import excite_alone, mean_alone, pool_alone
+from tests.models import excite_alone, pool_alone
 from tests.routes import LIBRARY, THIN_ROUTES, WIDE_ROUTES
 
 THIN = [
@@ -70,8 +70,8 @@ def run_16_bit_kernels(dtype, routes):
 def run_between_layers(dtype):
     for size in ((3, 9, 10, 24), (1, 50, 60, 264)):
         image = torch.randn(size, device="cuda", dtype=dtype).movedim(-1, 1).requires_grad_()
-        pool_alone(nn.MaxPool2d(3, 2, 1), image).sum().backward()
-        mean_alone(nn.AdaptiveAvgPool2d(1), image).sum().backward()
+        for pool in (nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(3, 2, 1, True), nn.AdaptiveAvgPool2d(1)):
+            pool_alone(pool, image).sum().backward()
         widths = (size[-1], 8), (8, size[-1])
         convolutions = (nn.Conv2d(*pair, 1, device="cuda", dtype=dtype) for pair in widths)
         recipe = Recipe(Activation("silu"), hard_gate=False)

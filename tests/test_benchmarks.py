@@ -11,6 +11,7 @@ pytest.importorskip("tqdm")
 
 from benchmarks import __main__ as command
 from benchmarks import (
+    engines,
     host,
     inference,
     models,
@@ -179,3 +180,11 @@ def test_host_time_covers_the_dense_kernels(layer, setting, route):
     for training, forced in ((True, route), (False, "folded")):
         row = host.measure_layer(layer, setting, forced, training)
         assert row["route"] == forced and row["of eager"] > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_a_prologue_is_timed_beside_cudnns(as_in_a_worker):
+    pytest.importorskip("cudnn")
+    row = engines.measure(Layer((64, 64, 56, 56), 64, 3, padding=1))
+    assert 0 < row["our statistics"] < row["our prologue"] and row["cuDNN's prologue"] > 0

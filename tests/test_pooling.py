@@ -1,4 +1,4 @@
-"""The max pool and the global average pool that fuse() puts behind a fused layer."""
+"""The pools that fuse() puts beside a fused layer."""
 
 import copy
 from unittest import mock
@@ -13,8 +13,8 @@ from fused_conv_bn.fusion._regions import running
 from tests.edges import features
 from tests.guards import Guards
 from tests.layers import DTYPES
-from tests.models import devices, mean_alone, nodes_of, pool_alone, programs_run
-from tests.regions import FLOAT32, MIXED, MIXED_NCHW, Twins, in_settings, step, unit
+from tests.models import devices, nodes_of, pool_alone, programs_run
+from tests.regions import FLOAT32, MIXED, MIXED_NCHW, Sum, Twins, in_settings, step, unit
 from tests.test_random_graphs import second_order
 from tests.test_region_planning import described_gpu as described_gpu
 
@@ -25,6 +25,16 @@ POOLS = [
     nn.MaxPool2d((2, 7), (3, 2), (1, 3)),
     nn.MaxPool2d(15, 4, 7),
     nn.MaxPool2d((5, 2), (2, 5), (1, 0)),
+    nn.MaxPool2d(3, 2, ceil_mode=True),
+    nn.MaxPool2d((2, 4), (3, 5), 1, ceil_mode=True),
+]
+AVERAGE_POOLS = [
+    nn.AvgPool2d(2),
+    nn.AvgPool2d(2, 2, ceil_mode=True, count_include_pad=False),
+    nn.AvgPool2d(3, 1, 1),
+    nn.AvgPool2d((4, 3), (3, 2), (2, 1), ceil_mode=True),
+    nn.AvgPool2d((2, 7), (5, 2), (1, 3), ceil_mode=True, count_include_pad=False),
+    nn.AvgPool2d(15, 4, 7, divisor_override=3),
 ]
 
 
@@ -55,6 +65,28 @@ def test_values_and_gradients_are_pytorchs(pool, dtype, memory_format, create_gr
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("memory_format", [torch.channels_last, torch.contiguous_format], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("pool", AVERAGE_POOLS, ids=str)
+def test_averages_and_their_gradients_are_the_exact_ones_rounded(
+    pool, dtype, memory_format, create_graph
+):
+    guards, input = Guards(), image(dtype, memory_format)
+    input[0, 0, 3, 3], input[2, 2, -1, -1] = torch.nan, torch.inf
+    input, exact = guards.copy(input).requires_grad_(), input.double().cpu().requires_grad_()
+    grad_output = torch.randint_like(pool(input), -2, 3)
+    with guards.around_allocations():
+        output = pool_alone(pool, input)
+        (gradient,) = torch.autograd.grad(output, input, grad_output, create_graph=create_graph)
+    assert output.stride() == pool(input).stride()
+    pool(exact).backward(grad_output.cpu().double())
+    torch.testing.assert_close(output, pool(exact).to(output), equal_nan=True)
+    torch.testing.assert_close(gradient, exact.grad.to(gradient))
+    guards.assert_intact()
+
+
+@pytest.mark.gpu
 def test_double_backward():
     input, results = image().requires_grad_(), []
     for function in (lambda x: pool_alone(POOLS[0], x), POOLS[0]):
@@ -67,7 +99,7 @@ def test_double_backward():
 @pytest.mark.parametrize(
     "pool, change",
     [
-        (nn.MaxPool2d(3, 2, ceil_mode=True), None),
+        (nn.AvgPool2d(3, divisor_override=-1), None),
         (nn.MaxPool2d(3, dilation=2), None),
         (nn.MaxPool2d(3, return_indices=True), None),
         (nn.MaxPool2d([3]), None),
@@ -103,7 +135,7 @@ def test_fuse_takes_the_pool_behind_a_layer_until_it_gets_a_hook(device):
         torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
         fused[3].register_forward_hook(lambda module, inputs, output: -output)
         torch.testing.assert_close(fused(input), -plain(input))
-    assert ["pool" in call.args[0].kinds for call in begin.call_args_list] == [True, False]
+    assert ["max" in call.args[0].kinds for call in begin.call_args_list] == [True, False]
     assert [pool.stride for pool in nodes_of(programs, _graph.Pool)] == [(3, 3)] * (
         device == "cuda"
     )
@@ -154,7 +186,7 @@ def test_a_means_values_and_gradients_are_pytorchs(size, dtype, memory_format):
     expected = pool(input)
     grad_output = torch.randn_like(expected)
     with guards.around_allocations():
-        output = mean_alone(pool, input)
+        output = pool_alone(pool, input)
         gradient = torch.autograd.grad(output, input, grad_output)
     assert output.stride() == expected.stride()
     torch.testing.assert_close(output, expected)
@@ -171,8 +203,15 @@ class Averaged(nn.Module):
         return self.average(self.layers(x))
 
 
-# Each way to write it, and whether fuse() takes it.
+# Each way to write a pool, and whether fuse() takes it.
 AVERAGES = {
+    "windows": (lambda: copy.deepcopy(AVERAGE_POOLS[1]), True),
+    "windows, as a function": (
+        lambda: lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+        True,
+    ),
+    "max, as a function": (lambda: lambda x: F.max_pool2d(x, (2, 3), ceil_mode=True), True),
+    "a traced size": (lambda: lambda x: F.avg_pool2d(x, x.size(2)), False),
     "module": (lambda: nn.AdaptiveAvgPool2d((1, 1)), True),
     "function": (lambda: lambda x: F.adaptive_avg_pool2d(x, 1), True),
     "method": (lambda: lambda x: x.mean((2, 3), keepdim=True), True),
@@ -183,19 +222,47 @@ AVERAGES = {
 
 @pytest.mark.parametrize("memory_format", [torch.channels_last, torch.contiguous_format], ids=str)
 @pytest.mark.parametrize("name", AVERAGES)
-def test_fuse_takes_a_mean_and_gives_it_pytorchs_strides(name, memory_format, described_gpu):
+def test_fuse_takes_a_pool_and_gives_it_pytorchs_strides(name, memory_format, described_gpu):
     make, is_taken = AVERAGES[name]
     model = Averaged(make()).to(memory_format=memory_format)
     input = torch.randn(4, 3, 9, 9).to(memory_format=memory_format)
     expected = model(input)
-    assert fuse(model.to("meta"))(input.to("meta")).stride() == expected.stride()
-    assert len(nodes_of(described_gpu, _graph.Mean)) == is_taken
+    output = fuse(model.to("meta"))(input.to("meta"))
+    assert (output.shape, output.stride()) == (expected.shape, expected.stride())
+    assert len(nodes_of(described_gpu, (_graph.Mean, _graph.Pool))) == is_taken
 
 
 @pytest.mark.gpu
 @in_settings(FLOAT32, MIXED, MIXED_NCHW)
 @pytest.mark.parametrize("scenario", [step, second_order])
-@pytest.mark.parametrize("name", ["module", "method"])
-def test_a_region_that_ends_in_a_mean(name, scenario, setting):
+@pytest.mark.parametrize("name", ["module", "method", "windows, as a function"])
+def test_a_region_that_ends_in_an_average(name, scenario, setting):
     twins = Twins(setting, Averaged(AVERAGES[name][0]()))
-    assert nodes_of(twins.check_next(scenario, same_bits=scenario is step), _graph.Mean)
+    assert nodes_of(
+        twins.check_next(scenario, same_bits=scenario is step), (_graph.Mean, _graph.Pool)
+    )
+
+
+class PoolsFirst(nn.Module):
+    """Something else comes between the pool and its layer, so the pool is a region by itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = unit(16, 16)
+
+    def forward(self, x):
+        pooled, other = F.avg_pool2d(x, 3, 1, 1), x.sin()
+        return self.layer(pooled) * other
+
+
+def test_fuse_takes_a_pool_before_a_layer(described_gpu):
+    fuse(PoolsFirst().to("meta"))(torch.empty(2, 16, 8, 8, device="meta"))
+    assert [type(*each.graph.nodes) for each in described_gpu] == [_graph.Pool, _graph.Layer]
+
+
+@pytest.mark.gpu
+@in_settings(FLOAT32, MIXED)
+def test_a_pooled_shortcut_and_a_pool_by_itself(setting):
+    shortcut = nn.Sequential(copy.deepcopy(AVERAGE_POOLS[1]), unit(16, 32, 1, nn.Identity))
+    net = nn.Sequential(PoolsFirst(), unit(), Sum(unit(16, 32, stride=2), shortcut, nn.SiLU))
+    assert len(nodes_of(Twins(setting, net, (4, 16, 9, 11)).check_next(), _graph.Pool)) == 2

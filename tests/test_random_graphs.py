@@ -88,6 +88,10 @@ def random_block(draw, shape, kinks, follows_a_layer):
         return nn.MaxPool2d(
             *draw.choice([(3, 2, 1), (2, 2, 0), (3, 1, 1), ((2, 3), (1, 2), (1, 0))])
         )
+    if not kinks and follows_a_layer and may_shrink and draw.random() < 0.4:
+        return nn.AvgPool2d(
+            *draw.choice([(2, 2, 0, True, False), (3, 1, 1), (3, 2, 1, False, False)])
+        )
     if follows_a_layer and draw.random() < 0.2:
         return Excitation(channels, draw.choice([4, 7, 16]))
     if kind == "bare":
@@ -207,5 +211,5 @@ def test_the_graphs_reach_every_route():
         routes |= {(d.route, d.family) for each in programs for d in each.binary.decisions}
         sizes += sizes_of(programs)
     stored = {("stored", family) for family in ("thin", "dense", "depthwise")}
-    others = {(route, "none") for route in ("library", "max_pool", "excitation")}
+    others = {(route, "none") for route in ("library", "max_pool", "average_pool", "excitation")}
     assert routes >= {*stored, *others, ("gram", "dense")} and max(sizes) >= 6

@@ -9,7 +9,16 @@ namespace fcb {
 // scale * batch_norm(y) = (y - mean) * gain + shift. Subtracting first keeps a large mean harmless.
 struct Affine {
   float mean, gain, shift;
+
+  // Every kernel must round alike here, or backward would find other masks than forward.
+  __device__ float of_centered(float d) const { return fmaf(d, gain, shift); }
+  __device__ float operator()(float y) const { return of_centered(y - mean); }
 };
+
+// With batch statistics. bn_backward.cu has the names.
+__device__ __forceinline__ float gradient_of_y(float gain, float h, float2 correction, float d) {
+  return fmaf(gain, h, -fmaf(correction.y, d, correction.x));
+}
 
 __device__ __forceinline__ float reciprocal_deviation(float variance, float eps) {
   return __frsqrt_rn(variance + eps);

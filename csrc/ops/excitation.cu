@@ -90,8 +90,7 @@ __device__ __forceinline__ void with_input(const Normalization& norm, const Shar
       function([&](float (&values)[kLanes<T>]) {
 #pragma unroll
         for (int i = 0; i < kLanes<T>; ++i) {
-          const auto [mean, gain, shift] = affines[i];
-          values[i] = activation.value(fmaf(values[i] - mean, gain, shift));
+          values[i] = activation.value(affines[i](values[i]));
         }
         unpack<T>(pack<T>(values), values);
       });
@@ -176,7 +175,7 @@ __global__ void __launch_bounds__(kThreads, kPending ? 2 : 3)
 #pragma unroll
         for (int i = 0; i < kLanes<T>; ++i) {
           const float d = values[0][i] - affines[i].mean, g = values[1][i];
-          const float z = fmaf(d, affines[i].gain, affines[i].shift);
+          const float z = affines[i].of_centered(d);
           const float slope = activation.gradient(z, 1), weighted = slope * d;
           sums[0][i] = fmaf(g, activation.value(z), sums[0][i]);
           sums[1][i] = fmaf(g, slope, sums[1][i]), sums[2][i] = fmaf(g, weighted, sums[2][i]);

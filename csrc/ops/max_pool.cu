@@ -3,7 +3,7 @@
 #include "common/launch.cuh"
 #include "functors/activation.cuh"
 #include "ops/channel_tiles.cuh"
-#include "ops/max_pool.h"
+#include "ops/pool.cuh"
 
 namespace fcb {
 namespace {
@@ -63,16 +63,6 @@ __device__ __forceinline__ void replace(uint32_t mask, uint32_t& word, uint32_t 
   word = (word & ~mask) | (other & mask);
 }
 
-struct Pixel {
-  int sample, row, column;
-
-  __device__ Pixel(int index, const Divisor& height, const Divisor& width) {
-    const int line = width.divide(index);
-    sample = height.divide(line);
-    row = line - sample * height.value, column = index - line * width.value;
-  }
-};
-
 // The largest of a window's values times `signs`, or without kSigned of the values themselves.
 template <class T, bool kSigned>
 struct Maximum {
@@ -80,13 +70,13 @@ struct Maximum {
   Words values{}, taps{};
 
   // Taps in the padding move to the nearest pixel. One that comes twice changes nothing.
-  __device__ __forceinline__ Maximum(const MaxPool& pool, const Words* input, const Pixel& pixel,
+  __device__ __forceinline__ Maximum(const Windows& pool, const Words* input, const Pixel& pixel,
                                      const Words& signs) {
     using Word = WordOf<T>;
-    const MaxPool::Axis &height = pool.height, &width = pool.width;
-    const int top = pixel.row * height.stride - height.padding;
-    const int left = pixel.column * width.stride - width.padding;
-    const auto inside = [](int first, int tap, const MaxPool::Axis& axis) {
+    const Windows::Axis &height = pool.height, &width = pool.width;
+    const int top = pixel.row * height.stride.value - height.padding;
+    const int left = pixel.column * width.stride.value - width.padding;
+    const auto inside = [](int first, int tap, const Windows::Axis& axis) {
       return min(max(first + min(tap, axis.kernel - 1), 0), axis.size - 1);
     };
     // A wider window goes row by row, so that its taps come in their order.
@@ -135,13 +125,13 @@ struct Maximum {
 // cache. A pending value rises with y times the sign of its gain, so only the winner is finished.
 template <class T, bool kPending>
 __global__ void __launch_bounds__(kThreads, kPending ? 2 : 3)
-    max_pool_kernel(const __grid_constant__ MaxPool pool, const Words* input,
+    max_pool_kernel(const __grid_constant__ Windows pool, const Words* input,
                     const __grid_constant__ Normalization pending, const MaxPoolResults results) {
   __shared__ TileAffines<T> affines;
   const TilePlace<T> place(pool.tiles, blockIdx.x % pool.tiles.count);
   const int rows = pool.tiles.rows();
   const int first = blockIdx.x / pool.tiles.count * pool.turns * rows;
-  const int pixels = pool.batch * pool.height.out_size.value * pool.width.out_size.value;
+  const int pixels = pool.out_pixels();
   wait_for_previous_kernel();
   if constexpr (kPending) affines.fill(pending, place);
   if (!place.is_busy) return;
@@ -171,8 +161,7 @@ __global__ void __launch_bounds__(kThreads, kPending ? 2 : 3)
       const float ceiling = pending.activation == Activation::kRelu6 ? 6 : INFINITY;
 #pragma unroll
       for (int i = 0; i < kLanes<T>; ++i) {
-        z[i] = fmaf(z[i] - affine[i].mean, affine[i].gain, affine[i].shift);
-        z[i] = min_or_nan(Relu{}.value(z[i]), ceiling);
+        z[i] = min_or_nan(Relu{}.value(affine[i](z[i])), ceiling);
       }
       output = pack<T>(z);
     }
@@ -187,11 +176,11 @@ __global__ void __launch_bounds__(kThreads, kPending ? 2 : 3)
 // in the cells before, so all its pixels share them.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 4)
-    max_pool_backward_kernel(const __grid_constant__ MaxPool pool, const Words* grad_output,
+    max_pool_backward_kernel(const __grid_constant__ Windows pool, const Words* grad_output,
                              const typename WordOf<T>::Winners* winners, uint4* grad_input) {
   using Word = WordOf<T>;
   constexpr int kSide = 2;  // Of a square of windows in registers.
-  const MaxPool::Axis &height = pool.height, &width = pool.width;
+  const Windows::Axis &height = pool.height, &width = pool.width;
   const int index = blockIdx.x * kThreads + threadIdx.x, cell_index = pool.vectors.divide(index);
   const int vector = index - cell_index * pool.vectors.value;
   const Pixel cell(cell_index, height.cells, width.cells);
@@ -210,30 +199,31 @@ __global__ void __launch_bounds__(kThreads, 4)
       const int source = (line + column) * pool.vectors.value + vector;
       gradients[r][c] = {}, taps[r][c] = {};
       if (row < height.out_size.value && column < width.out_size.value &&
-          (up + r) * height.stride < height.kernel && (back + c) * width.stride < width.kernel) {
+          (up + r) * height.stride.value < height.kernel &&
+          (back + c) * width.stride.value < width.kernel) {
         gradients[r][c] = grad_output[source], taps[r][c] = winners[source];
       }
     }
   };
   const bool holds_all =
-      height.kernel <= kSide * height.stride && width.kernel <= kSide * width.stride;
+      height.kernel <= kSide * height.stride.value && width.kernel <= kSide * width.stride.value;
   if (holds_all) load(0, 0);
 
 #pragma unroll 1
-  for (int down = 0; down < height.stride; ++down) {
+  for (int down = 0; down < height.stride.value; ++down) {
 #pragma unroll 1
-    for (int right = 0; right < width.stride; ++right) {
+    for (int right = 0; right < width.stride.value; ++right) {
       float sums[kLanes<T>] = {};
 #pragma unroll 1
-      for (int up = 0; down + up * height.stride < height.kernel; up += kSide) {
+      for (int up = 0; down + up * height.stride.value < height.kernel; up += kSide) {
 #pragma unroll 1
-        for (int back = 0; right + back * width.stride < width.kernel; back += kSide) {
+        for (int back = 0; right + back * width.stride.value < width.kernel; back += kSide) {
           if (!holds_all) load(up, back);
 #pragma unroll
           for (int k = 0; k < kSide * kSide; ++k) {
             const int r = k / kSide, c = k % kSide;
-            const int tap_row = down + (up + r) * height.stride;
-            const int tap_column = right + (back + c) * width.stride;
+            const int tap_row = down + (up + r) * height.stride.value;
+            const int tap_column = right + (back + c) * width.stride.value;
             if (tap_row >= height.kernel || tap_column >= width.kernel) continue;
             const uint32_t tap = Word::taps(tap_row * width.kernel + tap_column);
             Words won = gradients[r][c];
@@ -247,8 +237,8 @@ __global__ void __launch_bounds__(kThreads, 4)
           }
         }
       }
-      const uint32_t row = cell.row * height.stride + down - height.padding;
-      const uint32_t column = cell.column * width.stride + right - width.padding;
+      const uint32_t row = cell.row * height.stride.value + down - height.padding;
+      const uint32_t column = cell.column * width.stride.value + right - width.padding;
       if (row >= height.size || column >= width.size) continue;
       const int line = (cell.sample * height.size + row) * width.size;
       grad_input[(line + column) * pool.vectors.value + vector] = pack<T>(sums);
@@ -258,10 +248,9 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 }  // namespace
 
-void launch_max_pool(const Stream& stream, const MaxPool& pool, const void* input,
+void launch_max_pool(const Stream& stream, const Windows& pool, const void* input,
                      const Normalization* pending, const MaxPoolResults& results) {
-  const int pixels = pool.batch * pool.height.out_size.value * pool.width.out_size.value;
-  const int blocks = ceil_div(pixels, pool.turns * pool.tiles.rows()) * pool.tiles.count;
+  const int blocks = ceil_div(pool.out_pixels(), pool.turns * pool.tiles.rows()) * pool.tiles.count;
   with_type(pool.dtype, [&](auto element) {
     with_flag(pending, [&](auto is_pending) {
       launch<max_pool_kernel<decltype(element), is_pending()>>(
@@ -271,15 +260,14 @@ void launch_max_pool(const Stream& stream, const MaxPool& pool, const void* inpu
   });
 }
 
-void launch_max_pool_backward(const Stream& stream, const MaxPool& pool, const void* grad_output,
+void launch_max_pool_backward(const Stream& stream, const Windows& pool, const void* grad_output,
                               const void* winners, void* grad_input) {
-  const int cells = pool.batch * pool.height.cells.value * pool.width.cells.value;
   with_type(pool.dtype, [&](auto element) {
     using T = decltype(element);
-    launch<max_pool_backward_kernel<T>>(stream, ceil_div(cells * pool.vectors.value, kThreads),
-                                        kThreads, 0, pool, static_cast<const Words*>(grad_output),
-                                        static_cast<const typename WordOf<T>::Winners*>(winners),
-                                        static_cast<uint4*>(grad_input));
+    launch<max_pool_backward_kernel<T>>(
+        stream, ceil_div(pool.cells() * pool.vectors.value, kThreads), kThreads, 0, pool,
+        static_cast<const Words*>(grad_output),
+        static_cast<const typename WordOf<T>::Winners*>(winners), static_cast<uint4*>(grad_input));
   });
 }
 

@@ -1,5 +1,6 @@
-// The max pool's route.
-#include "ops/max_pool.h"
+// The routes of the max pool and the average pool.
+#include "ops/pool.h"
+
 #include "planner/cost.h"
 #include "planner/draft.h"
 #include "sweep/tiling.h"
@@ -7,8 +8,8 @@
 namespace fcb {
 namespace {
 
-std::variant<MaxPool, const char*> plan_max_pool(const Pool& pool, const Layout& in,
-                                                 const Layout& out, const DeviceFacts& device) {
+std::variant<Windows, const char*> plan_windows(const Pool& pool, const Layout& in,
+                                                const Layout& out, const DeviceFacts& device) {
   constexpr int64_t kLargestKernel = 15;  // A byte names a tap.
   constexpr int64_t kLargestStride = 64;  // A thread of backward writes its square.
   const int64_t pixel_bytes = in.shape[1] * element_bytes(in.dtype);
@@ -17,7 +18,7 @@ std::variant<MaxPool, const char*> plan_max_pool(const Pool& pool, const Layout&
   if (std::max(in.bytes(), out.bytes()) / kVectorBytes >= kIndexLimit)
     return "the image is too large";
 
-  MaxPool plan{in.dtype, static_cast<int32_t>(in.shape[0])};
+  Windows plan{in.dtype, static_cast<int32_t>(in.shape[0])};
   int64_t cells = in.shape[0];
   for (const int axis : {1, 2}) {
     const Axis& window = pool.axes[axis];
@@ -26,9 +27,9 @@ std::variant<MaxPool, const char*> plan_max_pool(const Pool& pool, const Layout&
         window.stride > std::min(kLargestStride, size)) {
       return "the window or its stride is too large";
     }
-    MaxPool::Axis& planned = *(axis == 1 ? &plan.height : &plan.width);
+    Windows::Axis& planned = *(axis == 1 ? &plan.height : &plan.width);
     planned.size = size, planned.kernel = window.kernel;
-    planned.stride = window.stride, planned.padding = window.pad_before;
+    planned.stride = Divisor(window.stride), planned.padding = window.pad_before;
     planned.out_size = Divisor(out.shape[2 + axis]);
     planned.cells = Divisor(ceil_div(size + window.pad_before, window.stride));
     cells *= planned.cells.value;
@@ -62,30 +63,34 @@ void add_writers_sums(Draft& draft, BackwardOperands sums, BufferId winning_y) {
              [=](const Frame& frame) { launch_sums(frame.stream, sums.at(frame)); }});
 }
 
-}  // namespace
+void add_average_pool(Draft& draft, const Windows& plan, const Pool& pool, const Layout& in,
+                      double cycles) {
+  draft.decision.route = "average_pool";
+  const Average average{pool.counts_padding, pool.divisor};
+  const BufferId input = draft.align(kForward, draft.buffer_of(pool.input), in);
+  const BufferId output = draft.output, grad_output = draft.grad_output;
+  draft.add(kForward, {"average_pool", cycles, {input}, {output}, [=](const Frame& frame) {
+                         launch_average_pool(frame.stream, plan, average, frame.at(input),
+                                             frame.at(output));
+                       }});
+  if (!draft.needs_grad()) return;
+  const BufferId grad_input = draft.gradient(pool.input, in);
+  draft.add(kBackward,
+            {"average_pool_backward", cycles, {grad_output}, {grad_input}, [=](const Frame& frame) {
+               launch_average_pool_backward(frame.stream, plan, average, frame.at(grad_output),
+                                            frame.at(grad_input));
+             }});
+}
 
-// Without a stride, the winners' y would be as large as y.
-bool takes_pending(const Pool& pool) { return pool.axes[1].stride * pool.axes[2].stride > 1; }
-
-Drafted draft_node(const Outline& outline, const Pool& pool) {
-  const auto dense = [&](ValueId value) {
-    const Layout& layout = outline.graph.values[value].layout;
-    return Layout::dense(layout.dtype, layout.shape, true);
-  };
-  const Layout in = dense(pool.input), out = dense(pool.output);
-  const auto planned = plan_max_pool(pool, in, out, outline.target.device);
-  if (const auto* const reason = std::get_if<const char*>(&planned)) return *reason;
-  const MaxPool plan = std::get<MaxPool>(planned);
-
-  Draft draft(outline, pool.output, out);
+void add_max_pool(Draft& draft, const Windows& plan, const Pool& pool, const Layout& in,
+                  double cycles) {
   draft.decision.route = "max_pool";
   const Pending* pending = takes_pending(pool) ? draft.pending_of(pool.input, in) : nullptr;
   if (pending && !clamps(pending->norm.activation)) pending = nullptr;
   const Reduction* const offered = pending ? draft.edge_to(pool.input, in).reduction : nullptr;
   const bool takes_sums = offered && offered->sums;
 
-  const double cycles =
-      kSmallKernelCycles + memory_cycles(in.bytes() + out.bytes(), draft.device());
+  const Layout out = draft.layout(draft.output);
   const auto norm = pending ? std::optional(pending->norm) : std::nullopt;
   const BufferId input =
       pending ? pending->y : draft.align(kForward, draft.buffer_of(pool.input), in);
@@ -103,7 +108,7 @@ Drafted draft_node(const Outline& outline, const Pool& pool) {
                              {frame.at(output), frame.at(winners), frame.at(winning_y)});
                        },
                        {{"pending", norm.has_value()}, {"sums", takes_sums}}});
-  if (!draft.needs_grad()) return draft;
+  if (!draft.needs_grad()) return;
 
   draft.keep("winners", winners);
   if (takes_sums) {
@@ -117,6 +122,29 @@ Drafted draft_node(const Outline& outline, const Pool& pool) {
          launch_max_pool_backward(frame.stream, plan, frame.at(grad_output), frame.at(winners),
                                   frame.at(grad_input));
        }});
+}
+
+}  // namespace
+
+// Without a stride, the winners' y would be as large as y.
+bool takes_pending(const Pool& pool) {
+  return !pool.averages && pool.axes[1].stride * pool.axes[2].stride > 1;
+}
+
+Drafted draft_node(const Outline& outline, const Pool& pool) {
+  const auto dense = [&](ValueId value) {
+    const Layout& layout = outline.graph.values[value].layout;
+    return Layout::dense(layout.dtype, layout.shape, true);
+  };
+  const Layout in = dense(pool.input), out = dense(pool.output);
+  const auto planned = plan_windows(pool, in, out, outline.target.device);
+  if (const auto* const reason = std::get_if<const char*>(&planned)) return *reason;
+  const Windows plan = std::get<Windows>(planned);
+
+  Draft draft(outline, pool.output, out);
+  const double cycles =
+      kSmallKernelCycles + memory_cycles(in.bytes() + out.bytes(), draft.device());
+  (pool.averages ? add_average_pool : add_max_pool)(draft, plan, pool, in, cycles);
   return draft;
 }
 

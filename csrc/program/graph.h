@@ -36,10 +36,13 @@ struct Layer {
   bool residual_after_activation;
 };
 
-// A max pool.
+// A max pool, or an average pool as ops/pool.h has it. The output's size says where the windows
+// end.
 struct Pool {
   ValueId input, output;
   Axes axes;
+  bool averages, counts_padding;
+  int32_t divisor;
 };
 
 // Of each channel, over the image.

@@ -103,7 +103,14 @@ class Reader {
     const Pair kernel = pair("kernel"), stride = pair("stride"), padding = pair("padding");
     Axes axes{};
     for (const int i : {0, 1}) axes[1 + i] = {kernel[i], stride[i], 1, padding[i], padding[i]};
-    return {use(node, "input"), define(node.attr("output")), axes};
+    const auto average = node.attr("average").cast<std::optional<std::pair<bool, int32_t>>>();
+    const auto [counts_padding, divisor] = average.value_or(std::pair(false, 0));
+    return {use(node, "input"),
+            define(node.attr("output")),
+            axes,
+            average.has_value(),
+            counts_padding,
+            divisor};
   }
 
   Mean mean(py::handle node) { return {use(node, "input"), define(node.attr("output"))}; }

@@ -45,7 +45,7 @@ py::object evaluate(Lookup lookup, PyObject* a, PyObject* b, PyObject* c) {
 
 Lookups::Lookups(size_t constants, size_t arguments, const Rows& rows, Results results)
     : constants_(constants), arguments_(arguments), results_(std::move(results)) {
-  if (!arguments) throw py::value_error("lookups need an argument");
+  if (!arguments && !rows.empty()) throw py::value_error("lookups need an argument");
   const auto require_known = [&](const Operands& operands) {
     for (const int32_t id : operands) {
       if (id < 0 ? size_t(~id) >= constants : size_t(id) >= arguments + rows_.size()) {

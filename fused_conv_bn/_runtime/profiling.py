@@ -49,8 +49,11 @@ def name_modules(model: nn.Module) -> None:
         _paths[module] = path
 
 
-def names_of(modules: Sequence[nn.Module]) -> Names:
-    return tuple(_paths.get(module) or type(module).__name__ for module in modules)
+def names_of(modules: Sequence[nn.Module | None]) -> Names:
+    """None stands for a function."""
+    return tuple(
+        "function" if each is None else _paths.get(each) or type(each).__name__ for each in modules
+    )
 
 
 def current_names() -> Names:

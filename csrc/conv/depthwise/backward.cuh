@@ -49,7 +49,7 @@ class GradientFormer {
       const Affine& affine = affine_[i % 2];
       g[i] = i % 2 ? gradient[i / 2].y : gradient[i / 2].x;
       d[i] = (i % 2 ? y[i / 2].y : y[i / 2].x) - affine.mean;
-      z[i] = fmaf(d[i], affine.gain, affine.shift);
+      z[i] = affine.of_centered(d[i]);
     }
     if (backward_.gates) {
 #pragma unroll
@@ -71,7 +71,7 @@ class GradientFormer {
     if (backward_.batch_statistics) {
 #pragma unroll
       for (int i = 0; i < 2 * kRun; ++i) {
-        g[i] = fmaf(gain[i % 2], g[i], -fmaf(correction_[i % 2].y, d[i], correction_[i % 2].x));
+        g[i] = gradient_of_y(gain[i % 2], g[i], correction_[i % 2], d[i]);
       }
     } else {
 #pragma unroll

@@ -90,7 +90,7 @@ class InputFinisher {
 
     __device__ float2 centered(float2 y) const { return {y.x - first.mean, y.y - second.mean}; }
     __device__ float2 normalized(float2 d) const {
-      return {fmaf(d.x, first.gain, first.shift), fmaf(d.y, second.gain, second.shift)};
+      return {first.of_centered(d.x), second.of_centered(d.y)};
     }
   };
   static_assert(sizeof(float4) + sizeof(Constants) == DepthwisePending::kThreadBytes);

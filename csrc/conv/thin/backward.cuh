@@ -34,8 +34,8 @@ __device__ __forceinline__ void activation_backward(const Normalization& norm, c
       choose_activation([&](auto activation) {
 #pragma unroll
         for (int j = 0; j < kPiece; ++j) {
-          g[j] = {activation.gradient(fmaf(d[j].x, affine.gain, affine.shift), g[j].x),
-                  activation.gradient(fmaf(d[j].y, affine.gain, affine.shift), g[j].y)};
+          g[j] = {activation.gradient(affine.of_centered(d[j].x), g[j].x),
+                  activation.gradient(affine.of_centered(d[j].y), g[j].y)};
         }
       });
 #pragma unroll

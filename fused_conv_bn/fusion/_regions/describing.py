@@ -13,17 +13,17 @@ from fused_conv_bn._layout import Layout, dense_layout, has_channels_last
 from fused_conv_bn._module_state import weight_and_bias
 from fused_conv_bn._runtime import gate
 from fused_conv_bn._runtime.program import DTYPES, Obstacle
-from fused_conv_bn.fusion import _layer, _squeeze_excite
+from fused_conv_bn.fusion import _layer, _pools, _squeeze_excite
 from fused_conv_bn.fusion._regions.region import (
     PARAMETERS,
     STATISTICS,
-    MeanRecipe,
     Member,
     Memo,
     Region,
 )
 
 POINTWISE = ((1, 1), (0, 0), (1, 1), 1)  # Stride, padding, dilation and groups.
+_ONE_PIXEL = (1, (1, 1))
 _REMEMBERED = 64  # Descriptions, for each member.
 
 
@@ -73,10 +73,8 @@ class Describer:
             self._first = images[0]
         if isinstance(member.recipe, _layer.Recipe):
             return self._layer(index, member, member.recipe, *images)
-        if member.recipe is None:
-            described = self._pool(index, member, images[0])
-        elif isinstance(member.recipe, MeanRecipe):
-            described = self._mean(index, member, member.recipe)
+        if isinstance(member.recipe, _pools.Recipe):
+            described = self._pool(index, member, member.recipe)
         else:
             described = self._excite(index, member, member.recipe, images[0])
         if described is None:
@@ -178,30 +176,19 @@ class Describer:
         scalars = (call.eps, scale, recipe.activation.slope, 0.0)
         return Described(node, channels_last, scalars, of_norm if updates else None)
 
-    def _pool(self, index: int, member: Member, input: Tensor) -> Described | None:
-        (module,) = self._modules_of(member)
-        sizes = module.kernel_size, module.stride, module.padding, module.dilation
-        pairs: Any = tuple(map(_pair, sizes))
-        kernel, stride, padding, dilation = pairs
-        if module.return_indices or module.ceil_mode or None in pairs or dilation != (1, 1):
+    def _pool(self, index: int, member: Member, recipe: _pools.Recipe) -> Described | None:
+        settings = _pools.settings_of(recipe, *self._modules_of(member))
+        layout, ids = self._layout(member.input), (self._region.output_of(index), member.input)
+        node: Node | None
+        image: Sequence[int] | None
+        if recipe.kind == "mean":
+            node, image = Mean(*ids) if settings["output_size"] in _ONE_PIXEL else None, (1, 1)
+        else:
+            node = _pool_of(*ids, **settings)
+            image = node and _pooled(node, layout.shape[2:])
+        if node is None or image is None:
             return None
-        image = []
-        for size, k, s, p in zip(input.shape[2:], kernel, stride, padding, strict=True):
-            if not (0 < s and 0 <= 2 * p <= k and 0 < k <= size):
-                return None
-            image.append((size + 2 * p - k) // s + 1)
-        channels_last = has_channels_last(self._layout(member.input))
-        node = Pool(self._region.output_of(index), member.input, kernel, stride, padding)
-        self._finish(node, dense_layout((*input.shape[:2], *image), input.dtype, channels_last))
-        return Described(node, channels_last)
-
-    def _mean(self, index: int, member: Member, recipe: MeanRecipe) -> Described | None:
-        (module,) = self._modules_of(member)
-        if not _gives_one_pixel(module):
-            return None
-        layout = self._layout(member.input)
-        channels_last, shape = has_channels_last(layout), (*layout.shape[:2], 1, 1)
-        node = Mean(self._region.output_of(index), member.input)
+        channels_last, shape = has_channels_last(layout), (*layout.shape[:2], *image)
         self._finish(node, dense_layout(shape, layout.dtype, channels_last and recipe.keeps_format))
         return Described(node, channels_last)
 
@@ -209,7 +196,7 @@ class Describer:
         self, index: int, member: Member, recipe: _squeeze_excite.Recipe, input: Tensor
     ) -> Described | None:
         mean, *convs = self._modules_of(member)
-        if not _gives_one_pixel(mean):
+        if mean is not None and mean.output_size not in _ONE_PIXEL:
             return None
         if any((c.stride, c.padding, c.dilation, c.groups) != POINTWISE for c in convs):
             return None
@@ -240,9 +227,31 @@ class Describer:
         return Described(node, channels_last, (0.0, 1.0, recipe.activation.slope, 0.0))
 
 
-def _gives_one_pixel(pool: Any) -> bool:
-    """None stands for a function, whose arguments the trace has seen."""
-    return pool is None or pool.output_size in (1, (1, 1))
+def _pool_of(output: int, input: int, **settings: Any) -> Pool | None:
+    kernel, stride, ceil_mode = settings["kernel_size"], settings["stride"], settings["ceil_mode"]
+    sizes = kernel, kernel if stride is None else stride, settings["padding"]
+    pairs: Any = tuple(map(_pair, sizes))
+    if None in pairs or type(ceil_mode) is not bool:
+        return None
+    pool = Pool._make((output, input, *pairs, ceil_mode, None))
+    if "dilation" in settings:
+        is_plain = _pair(settings["dilation"]) == (1, 1) and not settings["return_indices"]
+        return pool if is_plain else None
+    counts_padding, divisor = settings["count_include_pad"], settings["divisor_override"]
+    is_valid = divisor is None or (type(divisor) is int and 0 < divisor < 2**24)
+    if not is_valid or type(counts_padding) is not bool:
+        return None
+    return pool._replace(average=(counts_padding, divisor or 0))
+
+
+def _pooled(pool: Pool, image: Sequence[int]) -> tuple[int, ...] | None:
+    sizes = []
+    for size, k, s, p in zip(image, pool.kernel, pool.stride, pool.padding, strict=True):
+        if not (0 < s and 0 <= 2 * p <= k and 0 < k <= size):
+            return None
+        windows = (size + 2 * p - k + (s - 1) * pool.ceil_mode) // s + 1
+        sizes.append(windows - ((windows - 1) * s >= size + p))  # None starts in the padding.
+    return tuple(sizes)
 
 
 def _stand_in(like: Tensor, shape: Sequence[int], dtype: torch.dtype, needs_grad: bool) -> Tensor:

@@ -4,30 +4,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import torch
-from torch import nn
-
-from fused_conv_bn.fusion import _known, _squeeze_excite
+from fused_conv_bn.fusion import _pools, _squeeze_excite
 from fused_conv_bn.fusion._matching import Chain
-from fused_conv_bn.fusion._regions.region import AnyRecipe, MeanRecipe, Member, Region
+from fused_conv_bn.fusion._pools import Pooling
+from fused_conv_bn.fusion._regions.region import Member, Region
 from fused_conv_bn.fusion._squeeze_excite import Excitation
 from fused_conv_bn.fusion._tracer.nodes import Effect, Node, Place, Role, find_users
 
-
-class MaxPool(NamedTuple):
-    """A call of an nn.MaxPool2d on a fused layer's output."""
-
-    nodes: tuple[Node]
-
-
-class ImageMean(NamedTuple):
-    """A global average pool, right behind a fused layer and its output's only user."""
-
-    nodes: tuple[Node]
-
-
-# Nodes that run together, where the last of them stands.
-Group = Chain | Excitation | MaxPool | ImageMean
+Group = Chain | Excitation | Pooling  # Nodes that run together, where the last of them stands.
 
 
 class Found(NamedTuple):
@@ -45,33 +29,9 @@ class Found(NamedTuple):
 
 def find(nodes: list[Node], chains: Sequence[Chain]) -> list[Found]:
     groups: list[Group] = [*chains, *_squeeze_excite.find(nodes, chains)]
-    outputs = {group.nodes[-1] for group in groups}
-    groups += [
-        MaxPool((node,)) for node in nodes if _is_max_pool(node) and node.inputs[0] in outputs
-    ]
     users = find_users(nodes)
-    groups += [
-        ImageMean((node,))
-        for before, node in itertools.pairwise(nodes)
-        if before in outputs and users[before] == [node] and _is_mean_of(node, before)
-    ]
+    groups += _pools.find(nodes, chains, {group.nodes[-1] for group in groups}, users)
     return [_found(run, users) for run in _runs(nodes, groups)]
-
-
-def _is_max_pool(node: Node) -> bool:
-    """The trace gives a module no effect only where the guards rule out hooks."""
-    is_pool = isinstance(node.target, Place) and type(node.target.module) is nn.MaxPool2d
-    return (
-        is_pool
-        and node.effect is Effect.NONE
-        and len(node.args) == len(node.inputs) == 1
-        and not node.kwargs
-    )
-
-
-def _is_mean_of(node: Node, input: Node) -> bool:
-    is_seen = Effect.ANY not in (node.effect, input.effect)
-    return is_seen and _squeeze_excite.is_mean(node) and node.args[0] is input
 
 
 def _runs(nodes: list[Node], groups: list[Group]) -> Iterator[list[Group]]:
@@ -98,16 +58,7 @@ def _modules(group: Group) -> list[tuple[Place | Node | None, str]]:
         return [(group.filter, "conv"), (group.place, norm)]
     if isinstance(group, Excitation):
         return list(zip(group.modules, ("mean", "conv", "conv"), strict=True))
-    target = group.nodes[0].target
-    kind = "pool" if isinstance(group, MaxPool) else "mean"
-    return [(target if isinstance(target, Place) else None, kind)]
-
-
-def _recipe(group: Group) -> AnyRecipe:
-    if isinstance(group, ImageMean):
-        callee = _known.callee_of(group.nodes[0])
-        return MeanRecipe(keeps_format=callee not in ("mean", torch.mean))
-    return None if isinstance(group, MaxPool) else group.recipe
+    return [(group.module, group.recipe.kind)]
 
 
 def _found(groups: list[Group], users: dict[Node, list[Node]]) -> Found:
@@ -121,7 +72,7 @@ def _found(groups: list[Group], users: dict[Node, list[Node]]) -> Found:
     for group, output in zip(groups, outputs, strict=True):
         input, residual = _operands(group)
         member = Member(
-            recipe=_recipe(group),
+            recipe=group.recipe,
             modules=tuple(next(places) if place else None for place, _ in _modules(group)),
             input=numbers[input],
             residual=numbers.get(residual),

@@ -25,7 +25,7 @@ class Segment:
     ) -> None:
         self.program, self._first_input = program, region.members[members.start].input
         self.dying = dying(region, members)
-        self._named_after = list(map(region.named_after, members))
+        self._named_after = [region.members[index].named_after for index in members]
         self._scalars = [
             (each.scalars, region.momentum_index.get(each.momentum_of)) for each in described
         ]
@@ -52,7 +52,9 @@ class Segment:
             values[id] = _layer.drawn_scale(recipe, like, layout.shape[0], layout.dtype)
         call = self.program, self.program.pick_arguments(values), scalars
         if profiling.is_on():
-            names = profiling.names_of([modules[place] for place in self._named_after])
+            names = profiling.names_of(
+                [None if at is None else modules[at] for at in self._named_after]
+            )
             return profiling.named(names, autograd.run, *call)
         return autograd.run(*call)
 

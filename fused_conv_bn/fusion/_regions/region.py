@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fused_conv_bn._module_state import TENSORS
 from fused_conv_bn._runtime.cache import SignatureCache
-from fused_conv_bn.fusion import _layer, _squeeze_excite
+from fused_conv_bn.fusion import _layer, _pools, _squeeze_excite
 from fused_conv_bn.fusion._lookups import Lookups, Reader
 
 PARAMETERS = ("weight", "bias")
@@ -18,28 +18,25 @@ _SETTINGS = {
     "conv": ("stride", "padding", "dilation", "groups", "padding_mode"),
     "norm": ("training", "track_running_stats", "eps"),
     "frozen": (),
-    "pool": ("kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices"),
-    "mean": ("output_size",),
+    **{kind: tuple(names) for kind, names in _pools.SETTINGS.items()},
 }
 _TENSORS = {"conv": PARAMETERS, "norm": (*PARAMETERS, *STATISTICS), "frozen": TENSORS}
-
-
-class MeanRecipe(NamedTuple):
-    keeps_format: bool  # A pool gives its one pixel channels_last strides, and ``mean`` does not.
-
-
-AnyRecipe = _layer.Recipe | _squeeze_excite.Recipe | MeanRecipe | None  # None for a max pool.
 
 
 class Member(NamedTuple):
     """It names images by number: first the region's inputs, then each member's output."""
 
-    recipe: AnyRecipe
+    recipe: _layer.Recipe | _squeeze_excite.Recipe | _pools.Recipe
     modules: tuple[int | None, ...]  # Places among the region's modules.
     input: int
     residual: int | None
     escapes: bool  # Code outside the region uses its output.
     needs_no_grad: bool = False
+
+    @property
+    def named_after(self) -> int | None:
+        """The place of its last module, which for a chain is the BatchNorm."""
+        return next((place for place in reversed(self.modules) if place is not None), None)
 
 
 class Memo:
@@ -84,11 +81,6 @@ class Region:
     @staticmethod
     def images_of(member: Member) -> list[int]:
         return [member.input] if member.residual is None else [member.input, member.residual]
-
-    def named_after(self, index: int) -> int:
-        """The place of the last module up to a member. For a chain, that is its BatchNorm."""
-        places = (at for each in range(index, -1, -1) for at in self.members[each].modules[::-1])
-        return next(place for place in places if place is not None)
 
     def output_of(self, index: int) -> int:
         return self.inputs + index
