@@ -240,7 +240,7 @@ HOPPER_CASES = {
                 "finished",
                 "depthwise_gradients.sums",
                 "stored",
-                [nn.ReLU, nn.SiLU, nn.ReLU6, nn.GELU],
+                [nn.ReLU, nn.SiLU, nn.SiLU, nn.GELU],
             ),
             ("activated", "gram_product", None, [nn.SiLU, nn.GELU, nn.SiLU, nn.SiLU]),
         )

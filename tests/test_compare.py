@@ -192,6 +192,7 @@ def test_each_layer_has_its_name_route_and_time():
     print(result)
     assert [(layer.name, layer.shape) for layer in result.layers] == [
         ("1", (8, 32, 18, 18)), ("4", (8, 64, 16, 16)), ("7", (8, 256, 16, 16)),
+        ("9", (8, 256, 1, 1)),
     ]  # fmt: skip
     routes = [decision.route for decision in programs[-1].binary.decisions]
     assert [layer.route for layer in result.layers] == routes

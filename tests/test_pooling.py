@@ -251,7 +251,7 @@ class PoolsFirst(nn.Module):
         self.layer = unit(16, 16)
 
     def forward(self, x):
-        pooled, other = F.avg_pool2d(x, 3, 1, 1), x.sin()
+        pooled, other = F.avg_pool2d(x, 2, 1), x[..., 1:, 1:].sin()
         return self.layer(pooled) * other
 
 

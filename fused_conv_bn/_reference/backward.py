@@ -150,7 +150,10 @@ class _Builder:
         if node.average is not None:
             counts_padding, divisor = node.average
             window = node.kernel, node.stride, node.padding, node.ceil_mode
-            return F.avg_pool2d(input.float(), *window, counts_padding, divisor or None)
+            # In channels_last and with padding, torch 2.11's CUDA gradient is wrong.
+            return F.avg_pool2d(
+                input.float().contiguous(), *window, counts_padding, divisor or None
+            )
         winners = kept["winners"].flatten().view(torch.uint8)[: math.prod(shape)]
         taps = winners.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1).long()
         rows, columns = (
