@@ -276,6 +276,16 @@ PORTABLE_CASES["excitation"] = Case(
     route="library",
 )
 CASES = HOPPER_CASES | PORTABLE_CASES
+# A pending 5x5 layer has fewer blocks than one alone, so its moments add up in another order. The
+# masks behind it then differ here and there, and only the oracle can judge it.
+ORACLE_CASES = {
+    "finished-ReLU6-5-1": Case(
+        lambda: inverted(32, 136, nn.ReLU6, kernel=5, padding=(0, 4)),
+        32,
+        "store.pending depthwise_gradients.sums",
+        route="stored",
+    )
+}
 # Of values that round to one, these pools take the largest and a pool alone takes the first.
 POOL_CASES = {
     "stem": Case(

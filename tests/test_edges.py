@@ -12,6 +12,7 @@ from tests.edges import (
     EXPANSION_CASES,
     HOPPER_CASES,
     INFERENCE_CASES,
+    ORACLE_CASES,
     POOL_CASES,
     PORTABLE_CASES,
 )
@@ -49,7 +50,7 @@ ONE_OF_EACH = [
 
 def on_gpu(names, settings, marks=(pytest.mark.gpu, pytest.mark.hopper)):
     return [
-        pytest.param(CASES[name], setting, id=f"{name}-{setting}", marks=marks)
+        pytest.param((CASES | ORACLE_CASES)[name], setting, id=f"{name}-{setting}", marks=marks)
         for name in names
         for setting in settings
     ]
@@ -87,7 +88,9 @@ def test_the_planner_fuses(name, described_gpu):
     case.assert_features(described_gpu)
 
 
-@every_case
+@pytest.mark.parametrize(
+    "case, setting", on_gpu(HOPPER_CASES | ORACLE_CASES, [HALF, BFLOAT]) + PORTABLE
+)
 def test_a_step_is_as_accurate_as_pytorchs(case, setting):
     with case.planned():
         size = case.size if setting.dtype != torch.float32 else (3, case.channels, 7, 9)

@@ -181,6 +181,18 @@ def test_segments_are_few_and_take_little_more_memory_than_layers(batch, trains,
         assert count <= 24 / 3 and peak <= 1.03 * planned()[1] + (8 << 20)
 
 
+@pytest.mark.parametrize(
+    "dtype, groups, sizes",
+    [(torch.bfloat16, 96, [2]), (torch.float32, 96, [1, 1]), (torch.bfloat16, 4, [1, 1])],
+)
+def test_only_a_possible_expansion_stays_with_its_reader(dtype, groups, sizes, described_gpu):
+    convs = nn.Conv2d(16, 96, 1), nn.Conv2d(96, 96, 3, padding=1, groups=groups)
+    placed = [conv.to("meta", dtype, memory_format=torch.channels_last) for conv in convs]
+    with torch.no_grad():
+        Chain([(conv, layer(96)[1]) for conv in placed])(images((256, 16, 56, 56)).to(dtype))
+    assert sizes_of(described_gpu) == sizes
+
+
 def test_a_cut_waits_for_a_narrow_value(described_gpu):
     def pointwise(*channels):
         conv = nn.Conv2d(*channels, 1, bias=False, device="meta", dtype=torch.bfloat16)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fused_conv_bn import _graph
 from fused_conv_bn._graph import Graph, Layer, Node, Scalars, Value
-from fused_conv_bn._layout import dense_layout
+from fused_conv_bn._layout import Layout, dense_layout
 from fused_conv_bn._runtime import autograd, gate, profiling
 from fused_conv_bn._runtime.cache import SignatureCache
 from fused_conv_bn._runtime.program import Obstacle, Program
@@ -86,15 +86,16 @@ class Stretch:
         self.whole = segments[self.stop - 1] if is_whole else None
 
 
-def _may_absorb(reader: Node, writer: Node) -> bool:
-    """As a shortcut or an expansion, which csrc/planner/edges.h defines."""
+def _may_absorb(reader: Node, writer: Node, value: Layout) -> bool:
+    """The writer's value, as a shortcut or an expansion, which csrc/planner/edges.h defines."""
     if not (isinstance(reader, Layer) and isinstance(writer, Layer)):
         return False
     if reader.residual == writer.output:
         return True
     if reader.input != writer.output or reader.geometry is None or writer.geometry is None:
         return False
-    return reader.geometry.groups > 1 and writer.geometry[:4] == POINTWISE
+    is_depthwise = reader.geometry.groups == value.shape[1]
+    return is_depthwise and value.dtype.itemsize == 2 and writer.geometry[:4] == POINTWISE
 
 
 class _Planner:
@@ -137,7 +138,11 @@ class _Planner:
             {id: values[id].layout.bytes for id in images if id is not None},
             {index: sum(each.bytes for each in own if each) for index, own in gradients.items()},
             any(values[node.output].gradient is not None for node in nodes.values()),
-            {index for index in self._members[:-1] if _may_absorb(nodes[index + 1], nodes[index])},
+            {
+                index
+                for index in self._members[:-1]
+                if _may_absorb(nodes[index + 1], nodes[index], values[nodes[index].output].layout)
+            },
         )
 
     def _may_turn(self) -> bool:
