@@ -116,9 +116,14 @@ py::list describe_kept(const Program& program) {
   for (const Decision& decision : program.decisions) {
     py::dict kept;
     for (const auto& [name, id] : decision.kept) {
-      const Buffer& buffer = program.buffers[id];
-      if (buffer.home == Home::kSaved) places[id] = {Pass::kSavedBase, buffer.offset};
-      kept[name.c_str()] = describe(places[id], buffer.layout);
+      const auto [holder, offset, gap] = program.locate(id);
+      const Buffer& whole = program.buffers[holder];
+      Place place =
+          whole.home == Home::kSaved ? Place{Pass::kSavedBase, whole.offset} : places[holder];
+      Layout layout = program.buffers[id].layout;
+      place.offset += offset;
+      if (gap) layout.strides = Layout::dense(layout.dtype, whole.layout.shape, true).strides;
+      kept[name.c_str()] = describe(place, layout);
     }
     nodes.append(kept);
   }
@@ -189,7 +194,7 @@ void bind_program(py::module_& module) {
       .def_property_readonly("red_zones",
                              [](const Launcher& of) {
                                py::list zones;
-                               for (const auto& [base, offset] : of.placement().red_zones) {
+                               for (const auto& [base, offset, gap] : of.placement().red_zones) {
                                  zones.append(py::make_tuple(base, offset));
                                }
                                return zones;

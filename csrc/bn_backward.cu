@@ -7,7 +7,8 @@
 //
 //   grad_residual = g      grad_y = gain h - correction.x - correction.y d
 //
-// With a mask, the first pass may write g instead. The second then takes it for grad_output.
+// The first pass may write g instead, which the second then takes for grad_output. For PReLU it
+// also gathers the slopes' gradient, the sum of grad_output * z where z is not positive.
 #include "common/launch.cuh"
 #include "functors/activation.cuh"
 #include "functors/normalize.cuh"
@@ -21,7 +22,8 @@ struct BackwardPass : Backward {
   bool corrects;  // The corrections are ready, and apply.
 };
 
-struct AddPairs {
+struct Add {
+  __device__ float operator()(float a, float b) const { return a + b; }
   __device__ float2 operator()(float2 a, float2 b) const { return {a.x + b.x, a.y + b.y}; }
 };
 
@@ -41,7 +43,7 @@ struct SumsFinisher {
   __device__ SumsFinisher(const Backward& params, int channel)
       : params(params),
         channel(channel),
-        rstd(params.norm.statistics[channel].rstd),
+        rstd(params.norm.statistics ? params.norm.statistics[channel].rstd : 1),
         gain(channel_affine(params.norm, channel).gain) {}
 
   __device__ void finish(float2 sums) const {
@@ -56,7 +58,7 @@ struct SumsFinisher {
 
 // Only as much of the last member is allocated as the pass needs.
 struct SharedInputs {
-  ChannelTable means, gains, shifts, offsets, projections;
+  ChannelTable means, gains, shifts, offsets, projections, slopes;
   Ring y, grad_output;
   union {
     struct {
@@ -74,13 +76,14 @@ int shared_bytes(const Backward& backward) {
 }
 
 // What both passes share: the walk, and turning its loads into d and g.
-template <class T, bool kGeneral, bool kIsFirst>
+template <class T, bool kGeneral, bool kSloped, bool kIsFirst>
 struct GradientReader {
   static constexpr int kWidth = kLanes<T>;
   const BackwardPass& params;
   const Sweeper<T, kGeneral>& sweeper;
   SharedInputs& shared;
   float mean[kWidth], gain[kWidth], shift[kWidth];
+  float slope[kWidth], slope_sums[kWidth] = {};  // With kSloped.
 
   // Calls `set_up()` once the tables are filled, then `use(span, d, g)` for each step. Each
   // activation has a loop of its own.
@@ -99,15 +102,17 @@ struct GradientReader {
 #pragma unroll
                     for (int i = 0; i < kWidth; ++i) d[i] -= mean[i];
                     activation_backward(span, d, g);
+                    if (kIsFirst && params.grad_residual) store_rounded(span, g);
                     use(span, d, g);
                   });
     };
-    if (params.saved == SavedActivation::kMask) {
+    if constexpr (kSloped) {
+      loop(params.saved, [&](auto& span, auto& d, auto& g) { apply_slopes(span, d, g); });
+    } else if (params.saved == SavedActivation::kMask) {
       with_masking_activation(params.norm, [&](auto activation) {
         loop(SavedActivation::kMask, [&](auto& span, auto&, auto& g) {
           if (kIsFirst && params.second_share) add_second_share(span, g);
           apply_mask(activation, span, g);
-          if (kIsFirst && params.grad_residual) store_rounded(span, g);
         });
       });
     } else {
@@ -125,14 +130,16 @@ struct GradientReader {
   }
 
   __device__ __forceinline__ void fetch(const Span<T>& span, SavedActivation saved) const {
-    if (params.y) shared.y.fetch(params.y, span);
-    shared.grad_output.fetch(params.grad_output, span);
+    const Gaps& gaps = params.gaps;
+    if (params.y) shared.y.fetch(params.y, span, gaps.y);
+    shared.grad_output.fetch(params.grad_output, span, gaps.grad_output);
+    if ((!kIsFirst || saved == SavedActivation::kMask) && params.second_share) {
+      shared.masked.second_share.fetch(params.second_share, span, gaps.second_share);
+    }
     if (saved == SavedActivation::kMask) {
       const auto* words = static_cast<const uint32_t*>(params.saved_data);
       copy_word_async(&shared.masked.words[span.slot][threadIdx.x],
                       words + sweeper.mask_index(span.step) / 4);
-      if (kIsFirst && params.second_share)
-        shared.masked.second_share.fetch(params.second_share, span);
     } else if (kGeneral && saved == SavedActivation::kPreActivation) {
       shared.pre_activation.fetch(params.saved_data, span);
     }
@@ -148,12 +155,14 @@ struct GradientReader {
       shared.shifts[threadIdx.x] = affine.shift;
       shared.offsets[threadIdx.x] = correction.x;
       shared.projections[threadIdx.x] = correction.y;
+      if (kSloped) shared.slopes[threadIdx.x] = load(params.slopes, channel);
     }
     __syncthreads();
     sweeper.for_each_lane([&](int lane, int channel, int) {
       mean[lane] = shared.means[channel];
       gain[lane] = shared.gains[channel];
       shift[lane] = shared.shifts[channel];
+      if (kSloped) slope[lane] = shared.slopes[channel];
     });
   }
 
@@ -178,19 +187,35 @@ struct GradientReader {
     for (int i = 0; i < kWidth; ++i) g[i] = bits & 1u << i ? g[i] : activation.blocked(g[i]);
   }
 
+  __device__ __forceinline__ void find_pre_activation(const Span<T>& span, const float (&d)[kWidth],
+                                                      float (&z)[kWidth]) const {
+    if (kGeneral && params.saved == SavedActivation::kPreActivation) {
+      return shared.pre_activation.read(span, z);
+    }
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) z[i] = fmaf(d[i], gain[i], shift[i]);
+    scale_by_sample(span, z);
+  }
+
+  __device__ __forceinline__ void apply_slopes(const Span<T>& span, const float (&d)[kWidth],
+                                               float (&g)[kWidth]) {
+    float z[kWidth];
+    find_pre_activation(span, d, z);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      const LeakyRelu activation{slope[i]};
+      if (kIsFirst && span.has(i) && !activation.passes(z[i])) slope_sums[i] += g[i] * z[i];
+      g[i] = activation.gradient(z[i], g[i]);
+    }
+  }
+
   template <class Function>
   __device__ __forceinline__ void apply_derivative(Function activation, const Span<T>& span,
                                                    const float (&d)[kWidth],
                                                    float (&g)[kWidth]) const {
     if constexpr (!std::is_same_v<Function, Identity>) {
       float z[kWidth];
-      if (kGeneral && params.saved == SavedActivation::kPreActivation) {
-        shared.pre_activation.read(span, z);
-      } else {
-#pragma unroll
-        for (int i = 0; i < kWidth; ++i) z[i] = fmaf(d[i], gain[i], shift[i]);
-        scale_by_sample(span, z);
-      }
+      find_pre_activation(span, d, z);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) g[i] = activation.gradient(z[i], g[i]);
       if (!kIsFirst && params.output) {
@@ -202,12 +227,13 @@ struct GradientReader {
   }
 };
 
-template <class T, bool kGeneral>
+template <class T, bool kGeneral, bool kSloped>
 __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
     sums_kernel(const __grid_constant__ BackwardPass params) {
   constexpr int kWidth = kLanes<T>;
   const Sweeper<T, kGeneral> sweeper(params.sweep);
-  GradientReader<T, kGeneral, /*kIsFirst=*/true> reader{params, sweeper, shared_as<SharedInputs>()};
+  GradientReader<T, kGeneral, kSloped, /*kIsFirst=*/true> reader{params, sweeper,
+                                                                 shared_as<SharedInputs>()};
   float2 sums[kWidth] = {};
 
   const auto add = [&](const Span<T>& span, float (&d)[kWidth], float (&h)[kWidth]) {
@@ -223,7 +249,7 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
   };
 
   reader.run([] {}, add);
-  sweeper.reduce(sums, AddPairs{}, shared_as<ReductionSpace<T, float2>>(),
+  sweeper.reduce(sums, Add{}, shared_as<ReductionSpace<T, float2>>(),
                  [&](int64_t index, float2 total) {
                    if (params.sweep.partials() > 1) {
                      partials_of(params)[index] = total;
@@ -231,6 +257,19 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
                      SumsFinisher(params, index).finish(total);
                    }
                  });
+  if (!kSloped || !params.grad_slopes.data) return;
+  sweeper.reduce(reader.slope_sums, Add{}, shared_as<ReductionSpace<T, float>>(),
+                 [&](int64_t index, float total) {
+                   static_cast<float*>(params.slope_partials)[index] = total;
+                 });
+}
+
+// One block a slope.
+__global__ void __launch_bounds__(kMergeThreads)
+    merge_slopes_kernel(const float* partials, int count, const Tensor1d grad_slopes) {
+  wait_for_previous_kernel();
+  const float total = merge_partials(partials, count, Add{});
+  if (threadIdx.x == 0) store(grad_slopes, blockIdx.x, total);
 }
 
 // One block a channel.
@@ -238,7 +277,7 @@ __global__ void __launch_bounds__(kMergeThreads)
     merge_sums_kernel(const __grid_constant__ Backward params, int partials) {
   wait_for_previous_kernel();
   const SumsFinisher finisher(params, blockIdx.x);
-  const float2 sums = merge_partials(partials_of(params), partials, AddPairs{});
+  const float2 sums = merge_partials(partials_of(params), partials, Add{});
   if (threadIdx.x == 0) finisher.finish(sums);
 }
 
@@ -248,13 +287,13 @@ __global__ void average_corrections_kernel(float* corrections, int size, const f
   if (index < size) corrections[index] /= *total_count;
 }
 
-template <class T, bool kGeneral>
+template <class T, bool kGeneral, bool kSloped>
 __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
     gradient_kernel(const __grid_constant__ BackwardPass params) {
   constexpr int kWidth = kLanes<T>;
   SharedInputs& shared = shared_as<SharedInputs>();
   const Sweeper<T, kGeneral> sweeper(params.sweep);
-  GradientReader<T, kGeneral, /*kIsFirst=*/false> reader{params, sweeper, shared};
+  GradientReader<T, kGeneral, kSloped, /*kIsFirst=*/false> reader{params, sweeper, shared};
   float offset[kWidth], projection[kWidth];
 
   const auto set_up = [&] {
@@ -276,6 +315,7 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) gradient[i] *= reader.gain[i];
     }
+    if (params.second_share) reader.add_second_share(span, gradient);
     span.store(params.grad_y, gradient);
   };
 
@@ -289,11 +329,19 @@ bool needs_general(const Backward& backward) {
 }  // namespace
 
 void launch_sums(const Stream& stream, const Backward& backward) {
-  with_sweep_variant(backward.sweep, needs_general(backward), [&](auto element, auto general) {
-    launch_sweep<sums_kernel<decltype(element), general()>>(
-        stream, backward.sweep, shared_bytes(backward), BackwardPass{backward, false});
-  });
-  if (backward.sweep.partials() > 1) launch_merge_sums(stream, backward, backward.sweep.partials());
+  with_sweep_variant(backward.sweep, needs_general(backward), backward.slopes,
+                     [&](auto element, auto general, auto sloped) {
+                       launch_sweep<sums_kernel<decltype(element), general(), sloped()>>(
+                           stream, backward.sweep, shared_bytes(backward),
+                           BackwardPass{backward, false});
+                     });
+  const int partials = backward.sweep.partials(), channels = backward.sweep.channels.value;
+  if (partials > 1) launch_merge_sums(stream, backward, partials);
+  if (!backward.grad_slopes.data) return;
+  const bool is_shared = backward.grad_slopes.size == 1;
+  launch<merge_slopes_kernel>(stream, is_shared ? 1 : channels, kMergeThreads, 0,
+                              static_cast<const float*>(backward.slope_partials),
+                              is_shared ? partials * channels : partials, backward.grad_slopes);
 }
 
 void launch_merge_sums(const Stream& stream, const Backward& backward, int32_t partials) {
@@ -314,10 +362,11 @@ void launch_gradient(const Stream& stream, const Backward& backward) {
   const bool derives_from_y =
       backward.saved == SavedActivation::kNone && backward.norm.activation != Activation::kNone;
   if (!pass.corrects && !derives_from_y) pass.y = nullptr;
-  with_sweep_variant(backward.sweep, needs_general(backward), [&](auto element, auto general) {
-    launch_sweep<gradient_kernel<decltype(element), general()>>(stream, backward.sweep,
-                                                                shared_bytes(backward), pass);
-  });
+  with_sweep_variant(backward.sweep, needs_general(backward), backward.slopes,
+                     [&](auto element, auto general, auto sloped) {
+                       launch_sweep<gradient_kernel<decltype(element), general(), sloped()>>(
+                           stream, backward.sweep, shared_bytes(backward), pass);
+                     });
 }
 
 }  // namespace fcb

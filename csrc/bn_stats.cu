@@ -44,15 +44,16 @@ struct MomentsFinisher {
 // Each lane starts around one of its values and moves to its mean every few steps.
 template <class T, bool kGeneral>
 __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
-    moments_kernel(const __grid_constant__ Sweep sweep, const void* y, Moments* partials,
-                   const __grid_constant__ Normalization norm, const RunningUpdate update) {
+    moments_kernel(const __grid_constant__ Sweep sweep, const void* y, uint32_t gap,
+                   Moments* partials, const __grid_constant__ Normalization norm,
+                   const RunningUpdate update) {
   const Sweeper<T, kGeneral> sweeper(sweep);
   Moments moments[kLanes<T>];
   int uncounted = 0;  // Values in each lane's sums that its count lacks.
 
   const auto start = [&] {
     float pivots[kLanes<T>];
-    sweeper.sample(y, pivots);
+    sweeper.sample(y, gap, pivots);
 #pragma unroll
     for (int lane = 0; lane < kLanes<T>; ++lane) moments[lane] = {0, pivots[lane], 0, 0};
   };
@@ -81,7 +82,7 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
   };
 
   wait_for_previous_kernel();
-  sweeper.read_backwards(y, start, add, recenter);
+  sweeper.read_backwards(y, gap, start, add, recenter);
   sweeper.reduce(moments, MergeMoments{}, shared_as<ReductionSpace<T, Moments>>(),
                  [&](int64_t index, const Moments& total) {
                    if (partials) {
@@ -131,7 +132,7 @@ __global__ void freeze_kernel(int channels, const Normalization norm, float* sav
 }
 
 // With no `partials`, the kernel finishes the statistics itself.
-void launch_moments_kernel(const Stream& stream, const Sweep& sweep, const void* y,
+void launch_moments_kernel(const Stream& stream, const Sweep& sweep, const void* y, uint32_t gap,
                            Moments* partials, const Normalization& norm,
                            const RunningUpdate& update) {
   with_sweep_variant(sweep, false, [&](auto element, auto general) {
@@ -139,24 +140,24 @@ void launch_moments_kernel(const Stream& stream, const Sweep& sweep, const void*
     // It claims no spare shared memory: its registers keep a third block out, and its loads in
     // flight need the room as L1 cache.
     launch<moments_kernel<T, general()>>(stream, sweep.blocks(), Sweep::kThreads,
-                                         sizeof(ReductionSpace<T, Moments>), sweep, y, partials,
-                                         norm, update);
+                                         sizeof(ReductionSpace<T, Moments>), sweep, y, gap,
+                                         partials, norm, update);
   });
 }
 
 }  // namespace
 
 void launch_moments(const Stream& stream, const Sweep& sweep, const void* y, Moments* partials) {
-  launch_moments_kernel(stream, sweep, y, partials, {}, {});
+  launch_moments_kernel(stream, sweep, y, 0, partials, {}, {});
 }
 
-void launch_statistics(const Stream& stream, const Sweep& sweep, const void* y, Moments* partials,
-                       const Normalization& norm, const RunningUpdate& update) {
+void launch_statistics(const Stream& stream, const Sweep& sweep, const void* y, uint32_t gap,
+                       Moments* partials, const Normalization& norm, const RunningUpdate& update) {
   const bool merges = sweep.partials() > 1;
   if (update.cumulative && !merges) {
     launch<count_batch_kernel>(stream, 1, 1, 0, update.num_batches_tracked);
   }
-  launch_moments_kernel(stream, sweep, y, merges ? partials : nullptr, norm, update);
+  launch_moments_kernel(stream, sweep, y, gap, merges ? partials : nullptr, norm, update);
   if (merges) launch_merge(stream, partials, sweep.partials(), sweep.channels.value, norm, update);
 }
 

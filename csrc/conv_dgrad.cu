@@ -115,8 +115,8 @@ __global__ void __launch_bounds__(kDenseThreads, 1)
 
 void launch_dense_dgrad(const Stream& stream, const DenseConv& conv,
                         const DgradEpilogue& epilogue) {
-  const DenseAddend addend{epilogue.y ? epilogue.y : epilogue.addend, epilogue.subsampling,
-                           epilogue.mask};
+  const DenseAddend addend{epilogue.y ? epilogue.y : epilogue.addend, epilogue.gap,
+                           epilogue.subsampling, epilogue.mask};
   with_16_bit_type(conv.dtype, [&](auto element) {
     with_flag(epilogue.y, [&](auto sums) {
       launch_dense<dense_dgrad_kernel<decltype(element), sums()>, DenseMode::kDgrad>(

@@ -130,7 +130,8 @@ void launch_dense_eval(const Stream& stream, const DenseConv& conv, const Normal
     with_flag(conv.term_count == 2, [&](auto has_shortcut) {
       constexpr DenseMode kMode = has_shortcut() ? DenseMode::kWithShortcut : DenseMode::kFprop;
       launch_dense<dense_eval_kernel<decltype(element), kMode>, kMode>(
-          stream, conv, {residual.data}, norm, residual, static_cast<uint32_t*>(mask));
+          stream, conv, {residual.data, residual.gap}, norm, residual,
+          static_cast<uint32_t*>(mask));
     });
   });
 }

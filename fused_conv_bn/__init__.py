@@ -6,10 +6,12 @@ with _support.checked_import():
     from fused_conv_bn._comparing import compare
     from fused_conv_bn.functional import batch_norm, explain, forward, use_route
     from fused_conv_bn.fusion import fuse, report, unfuse
-    from fused_conv_bn.modules import ConvBatchNorm2d
+    from fused_conv_bn.modules import ConvBatchNorm1d, ConvBatchNorm2d, ConvBatchNorm3d
 
 __all__ = [
+    "ConvBatchNorm1d",
     "ConvBatchNorm2d",
+    "ConvBatchNorm3d",
     "batch_norm",
     "compare",
     "explain",

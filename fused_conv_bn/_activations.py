@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 
 class Activation(NamedTuple):
     name: str  # A member of _C.Activation.
-    slope: float = 0.0
+    slope: float = 0.0  # LeakyReLU's, or ELU's alpha. PReLU is a LeakyReLU with `slopes`.
 
 
 _BY_NAME = {
@@ -18,8 +18,17 @@ _BY_NAME = {
     "silu": Activation("silu"),
     "hardswish": Activation("hardswish"),
     "gelu": Activation("gelu"),
+    "mish": Activation("mish"),
+    "elu": Activation("elu", 1.0),
 }
-_PLAIN_MODULES = {nn.ReLU: "relu", nn.ReLU6: "relu6", nn.SiLU: "silu", nn.Hardswish: "hardswish"}
+_PLAIN_MODULES = {
+    nn.ReLU: "relu",
+    nn.ReLU6: "relu6",
+    nn.SiLU: "silu",
+    nn.Hardswish: "hardswish",
+    nn.Mish: "mish",
+    nn.PReLU: "leaky_relu",
+}
 _GELU_FORMS = {"none": Activation("gelu"), "tanh": Activation("gelu_tanh")}
 
 
@@ -34,6 +43,8 @@ def parse(activation: str | nn.Module | None) -> Activation:
         return _BY_NAME[_PLAIN_MODULES[type(activation)]]
     if type(activation) is nn.LeakyReLU:
         return Activation("leaky_relu", float(activation.negative_slope))
+    if type(activation) is nn.ELU:
+        return Activation("elu", float(activation.alpha))
     if type(activation) is nn.GELU:
         if activation.approximate in _GELU_FORMS:
             return _GELU_FORMS[activation.approximate]
@@ -42,5 +53,9 @@ def parse(activation: str | nn.Module | None) -> Activation:
         )
     raise TypeError(
         "activation must be None, a name, or an instance of nn.ReLU, nn.ReLU6, nn.LeakyReLU, "
-        f"nn.SiLU, nn.Hardswish or nn.GELU, but got {activation!r}"
+        f"nn.PReLU, nn.SiLU, nn.Hardswish, nn.GELU, nn.Mish or nn.ELU, but got {activation!r}"
     )
+
+
+def slopes_of(activation: str | nn.Module | None) -> Tensor | None:
+    return activation.weight if type(activation) is nn.PReLU else None

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 Size = int | Sequence[int]
 Pair = tuple[int, int]
+Sizes = tuple[int, ...]  # One for each axis of the image.
 
 
 class Call(NamedTuple):
@@ -37,6 +38,10 @@ class Call(NamedTuple):
     residual_after_activation: bool
     num_batches_tracked: Tensor | None
     process_group: "ProcessGroup | None"
+    slopes: Tensor | None = None  # PReLU's weight.
+    # Only a region has layers with no BatchNorm, or with a transposed convolution.
+    normalizes: bool = True
+    output_padding: Size | None = None
 
     def channel_vectors(self) -> dict[str, Tensor]:
         """The tensors with an entry for each channel that were given, by name."""
@@ -48,10 +53,16 @@ class Call(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """A convolution's options as pairs."""
+    """A convolution's options."""
 
-    stride: Pair
-    padding: Pair
-    dilation: Pair
+    stride: Sizes
+    padding: Sizes
+    dilation: Sizes
     groups: int
-    extra_padding: Pair  # What the far side has more than `padding`.
+    extra_padding: Sizes  # What the far side has more than `padding`.
+    is_transposed: bool = False
+
+
+def sides(extra_padding: Sizes) -> list[int]:
+    """As ``F.pad`` takes it."""
+    return [side for extra in reversed(extra_padding) for side in (0, extra)]

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fused_conv_bn._call import Call, Geometry, Pair
+from fused_conv_bn._call import Call, Geometry, Sizes
 from fused_conv_bn._torch_compat import surely, surely_equal
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 _FLOAT_TYPES = (*_HALF_TYPES, torch.float32, torch.float64)
+_IMAGES = {3: "3D (N, C, L)", 4: "4D (N, C, H, W)", 5: "5D (N, C, D, H, W)"}
 _OPTIONAL_TENSORS = (
     "weight",
     "bias",
@@ -47,7 +48,10 @@ def check(call: Call) -> Checked:
         checked = _check_convolution(call, call.weight)
     if checked.dtype not in _FLOAT_TYPES:
         raise NotImplementedError(f"input must be a floating-point tensor, but is {checked.dtype}")
-    _check_batch_norm(call, checked)
+    if call.normalizes:
+        _check_batch_norm(call, checked)
+    if call.slopes is not None:
+        _check_slopes(call.slopes, call.input, checked)
     _check_broadcasts(call, checked)
     return checked
 
@@ -117,32 +121,34 @@ def _check_types(call: Call) -> None:
         raise _wrong_type("process_group", "a ProcessGroup or None", call.process_group)
 
 
-def _pair(name: str, value: object, least: int) -> Pair:
+def _sizes(name: str, value: object, least: int, axes: int) -> Sizes:
     items: list[Any] = list(value) if isinstance(value, (tuple, list)) else [value]
     if not all(_is_integer(item) for item in items):
-        raise TypeError(f"{name} must be an int or a pair of ints, but got {value!r}")
-    if len(items) not in (1, 2):
-        raise RuntimeError(f"{name} must have 1 or 2 entries, but got {value!r}")
-    if items[0] < least or items[-1] < least:
+        raise TypeError(f"{name} must be an int or an int for each axis, but got {value!r}")
+    if len(items) not in (1, axes):
+        counts = "1 entry" if axes == 1 else f"1 or {axes} entries"
+        raise RuntimeError(f"{name} must have {counts}, but got {value!r}")
+    if any(item < least for item in items):
         raise RuntimeError(f"{name} must be at least {least}, but got {value!r}")
-    return items[0], items[-1]
+    return tuple(items) * (axes // len(items))
 
 
 def _geometry(call: Call, kernel: Sequence[int]) -> Geometry:
-    stride = _pair("stride", call.stride, 1)
-    dilation = _pair("dilation", call.dilation, 1)
-    if not isinstance(call.padding, str):
-        return Geometry(stride, _pair("padding", call.padding, 0), dilation, call.groups, (0, 0))
+    axes, is_transposed = len(kernel), call.output_padding is not None
+    stride, none = _sizes("stride", call.stride, 1, axes), (0,) * axes
+    dilation = _sizes("dilation", call.dilation, 1, axes)
+    if not isinstance(call.padding, str) or is_transposed:
+        padding = _sizes("padding", call.padding, 0, axes)
+        return Geometry(stride, padding, dilation, call.groups, none, is_transposed)
     if call.padding == "valid":
-        return Geometry(stride, (0, 0), dilation, call.groups, (0, 0))
+        return Geometry(stride, none, dilation, call.groups, none)
     if call.padding != "same":
         raise RuntimeError(f"padding must be 'same', 'valid' or sizes, but got {call.padding!r}")
-    if stride != (1, 1):
+    if stride != (1,) * axes:
         raise RuntimeError(f"padding='same' needs stride 1, but stride is {call.stride!r}")
-    rows, columns = dilation[0] * (kernel[0] - 1), dilation[1] * (kernel[1] - 1)
-    return Geometry(
-        stride, (rows // 2, columns // 2), dilation, call.groups, (rows % 2, columns % 2)
-    )
+    totals = [dilation[axis] * (kernel[axis] - 1) for axis in range(axes)]
+    near, extra = tuple(total // 2 for total in totals), tuple(total % 2 for total in totals)
+    return Geometry(stride, near, dilation, call.groups, extra)
 
 
 def _check_device(name: str, tensor: Tensor, input: Tensor) -> None:
@@ -152,53 +158,89 @@ def _check_device(name: str, tensor: Tensor, input: Tensor) -> None:
 
 def _check_convolution(call: Call, weight: Tensor) -> Checked:
     input, bias, groups = call.input, call.bias, call.groups
-    if input.dim() != 4:
-        # Conv2d takes an image with no batch dimension; it is BatchNorm2d that refuses it.
-        error = ValueError if input.dim() == 3 else RuntimeError
-        raise error(f"input must be 4D (N, C, H, W), but has size {list(input.shape)}")
-    if weight.dim() != 4 or min(weight.shape[0], weight.shape[2], weight.shape[3]) < 1:
+    if weight.dim() not in _IMAGES or min(weight.shape[0], *weight.shape[2:]) < 1:
         raise RuntimeError(
-            "weight must have size (out_channels, in_channels / groups, height, width), "
-            f"but has size {list(weight.shape)}"
+            "weight must have size (out_channels, in_channels / groups, *kernel_size), with 1 to 3 "
+            f"sizes of the kernel, but has size {list(weight.shape)}"
+        )
+    if input.dim() != weight.dim():
+        # A convolution takes an image with no batch dimension; it is BatchNorm that refuses it.
+        error = ValueError if input.dim() == weight.dim() - 1 else RuntimeError
+        raise error(
+            f"input must be {_IMAGES[weight.dim()]} for a weight of size {list(weight.shape)}, "
+            f"but has size {list(input.shape)}"
         )
     if not _is_integer(groups):
         raise _wrong_type("groups", "an int", groups)
-    out_channels = weight.shape[0]
-    if groups < 1 or out_channels % groups != 0:
-        raise RuntimeError(f"groups must divide weight's {out_channels} filters, but is {groups}")
-    if input.shape[1] != weight.shape[1] * groups:
+    if groups < 1 or weight.shape[0] % groups != 0:
         raise RuntimeError(
-            f"input must have {weight.shape[1] * groups} channels for a weight of size "
+            f"groups must divide weight's {weight.shape[0]} filters, but is {groups}"
+        )
+    out_channels, in_channels = weight.shape[0], weight.shape[1] * groups
+    if call.output_padding is not None:
+        out_channels, in_channels = in_channels, out_channels
+    if input.shape[1] != in_channels:
+        raise RuntimeError(
+            f"input must have {in_channels} channels for a weight of size "
             f"{list(weight.shape)} and groups={groups}, but has size {list(input.shape)}"
         )
     if bias is not None and tuple(bias.shape) != (out_channels,):
         raise RuntimeError(f"bias must have size [{out_channels}], but has size {list(bias.shape)}")
 
-    cast = autocast_dtype(input.device.type)
-
-    def dtype_of(tensor: Tensor) -> torch.dtype:
-        return cast if cast and tensor.dtype in _FLOAT_TYPES[:3] else tensor.dtype
-
+    dtype = _cast_dtype(input.dtype, input)
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None:
             _check_device(name, tensor, input)
-            if dtype_of(tensor) != dtype_of(input):
+            if _cast_dtype(tensor.dtype, input) != dtype:
                 raise RuntimeError(f"{name} is {tensor.dtype}, but input is {input.dtype}")
 
     geometry = _geometry(call, weight.shape[2:])
-    sizes = []
-    for axis in (0, 1):
-        window = geometry.dilation[axis] * (weight.shape[2 + axis] - 1) + 1
-        padding = window - 1 if call.padding == "same" else 2 * geometry.padding[axis]
-        padded = input.shape[2 + axis] + padding
-        is_flat = surely(input.shape[2 + axis] == 0) and surely(input.shape[0] > 0)
-        if surely(padded < window) or is_flat:
-            raise RuntimeError(
-                f"input of size {list(input.shape)} with padding {call.padding!r} is too small for "
-                f"a weight of size {list(weight.shape)} with dilation {call.dilation!r}"
-            )
-        sizes.append((padded - window) // geometry.stride[axis] + 1)
-    return Checked((input.shape[0], out_channels, *sizes), dtype_of(input), geometry)
+    size_of = _transposed_size if geometry.is_transposed else _convolved_size
+    sizes = [size_of(call, weight, geometry, axis) for axis in range(weight.dim() - 2)]
+    return Checked((input.shape[0], out_channels, *sizes), dtype, geometry)
+
+
+def _cast_dtype(dtype: torch.dtype, input: Tensor) -> torch.dtype:
+    cast = autocast_dtype(input.device.type)
+    return cast if cast and dtype in _FLOAT_TYPES[:3] else dtype
+
+
+def _convolved_size(call: Call, weight: Tensor, geometry: Geometry, axis: int) -> int:
+    input = call.input
+    window = geometry.dilation[axis] * (weight.shape[2 + axis] - 1) + 1
+    padding = window - 1 if call.padding == "same" else 2 * geometry.padding[axis]
+    padded = input.shape[2 + axis] + padding
+    is_flat = surely(input.shape[2 + axis] == 0) and surely(input.shape[0] > 0)
+    if surely(padded < window) or is_flat:
+        raise RuntimeError(
+            f"input of size {list(input.shape)} with padding {call.padding!r} is too small for "
+            f"a weight of size {list(weight.shape)} with dilation {call.dilation!r}"
+        )
+    return (padded - window) // geometry.stride[axis] + 1
+
+
+def _transposed_size(call: Call, weight: Tensor, geometry: Geometry, axis: int) -> int:
+    """Of an output that the plain convolution would turn into the input."""
+    extra = _sizes("output_padding", call.output_padding, 0, weight.dim() - 2)[axis]
+    stride, window = (
+        geometry.stride[axis],
+        geometry.dilation[axis] * (weight.shape[2 + axis] - 1) + 1,
+    )
+    size = (call.input.shape[2 + axis] - 1) * stride + window - 2 * geometry.padding[axis] + extra
+    if extra >= stride or size < 1 or weight.shape[1] < 1:
+        raise RuntimeError(f"output_padding {call.output_padding!r} or the padding is too large")
+    return size
+
+
+def _check_slopes(slopes: Tensor, input: Tensor, checked: Checked) -> None:
+    if slopes.dim() > 1 or slopes.numel() not in (1, checked.shape[1]):
+        raise RuntimeError(
+            f"activation's weight must have 1 or {checked.shape[1]} elements, "
+            f"but has size {list(slopes.shape)}"
+        )
+    _check_device("activation's weight", slopes, input)
+    if _cast_dtype(slopes.dtype, input) != _cast_dtype(checked.dtype, input):
+        raise RuntimeError(f"activation's weight is {slopes.dtype}, but input is {input.dtype}")
 
 
 def _check_batch_norm(call: Call, checked: Checked) -> None:

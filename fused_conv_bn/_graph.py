@@ -36,6 +36,8 @@ class Layer(NamedTuple):
     running_var: int | None
     num_batches_tracked: int | None
     sample_scale: int | None
+    slopes: int | None
+    normalizes: bool
     geometry: Geometry | None
     channels_last: bool
     training: bool
@@ -47,7 +49,7 @@ class Layer(NamedTuple):
         return self[1:3]
 
     def parameters(self) -> Sequence[int | None]:
-        return self[3:11]
+        return self[3:12]
 
 
 class Pool(NamedTuple):
@@ -97,7 +99,41 @@ class Excite(NamedTuple):
         return self[2:6]
 
 
-Node = Layer | Pool | Mean | Excite
+class Piece(NamedTuple):
+    value: int
+    first: int
+    channels: int
+
+
+class Concat(NamedTuple):
+    """Runs of channels, one after the other, and then shuffled as so many groups are."""
+
+    output: int
+    pieces: tuple[Piece, ...]
+    groups: int
+    channels_last: bool
+
+    def images(self) -> Sequence[int | None]:
+        return [piece.value for piece in self.pieces]
+
+    def parameters(self) -> Sequence[int | None]:
+        return ()
+
+
+class Upsample(NamedTuple):
+    output: int
+    input: int
+    interpolation: str  # "nearest", "linear" or "linear_from_corners".
+    factors: tuple[float, float]  # Zeros where the sizes give them.
+
+    def images(self) -> Sequence[int | None]:
+        return self[1:2]
+
+    def parameters(self) -> Sequence[int | None]:
+        return ()
+
+
+Node = Layer | Pool | Mean | Excite | Concat | Upsample
 _KINDS = {kind.__name__: kind for kind in get_args(Node)}
 
 
@@ -144,7 +180,7 @@ def parameter(layout: Layout, needs_grad: bool) -> Value:
 # A call's tensors, as Layer names them, and where they stand in the call.
 CALL_VALUES = {
     name: Call._fields.index("scale" if name == "sample_scale" else name)
-    for name in Layer._fields[1:11]
+    for name in Layer._fields[1:12]
 }
 CALL_OUTPUT = len(Call._fields)
 
@@ -172,7 +208,7 @@ def layer(
     call: Call, checked: Checked, output: int, ids: Mapping[str, int], channels_last: bool
 ) -> Layer:
     """``ids`` has a number for each of ``tensors_of(call)``."""
-    settings = checked.geometry, channels_last, call.training, ranks_of(call)
+    settings = call.normalizes, checked.geometry, channels_last, call.training, ranks_of(call)
     activation = call.activation.name, call.residual_after_activation
     return Layer._make((output, *map(ids.get, CALL_VALUES), *settings, *activation))
 
@@ -215,6 +251,8 @@ def from_text(text: str) -> tuple[Graph, tuple[Any, ...]]:
         made: Node = _KINDS[kind](*fields)
         if isinstance(made, Layer) and made.geometry is not None:
             return made._replace(geometry=Geometry(*made.geometry))
+        if isinstance(made, Concat):
+            return made._replace(pieces=tuple(map(Piece._make, made.pieces)))
         return made
 
     settings, nodes, values, arguments = tuples(json.loads(text))

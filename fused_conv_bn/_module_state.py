@@ -31,21 +31,32 @@ def _stock(owner: Any, *names: str) -> dict[str, Any]:
 # A module is plain while it has no hooks and all of these are PyTorch's: the methods that lead to
 # `forward`, those that a layer's `forward` calls, and the function that does the layer's work.
 CALL_METHODS = _stock(nn.Module, "__call__", "_call_impl")
+CONVOLUTIONS = {nn.Conv1d: "conv1d", nn.Conv2d: "conv2d", nn.Conv3d: "conv3d"}
+TRANSPOSED = {getattr(nn, f"ConvTranspose{n}d"): f"conv_transpose{n}d" for n in (1, 2, 3)}
+# With the ranks of the inputs that each takes and the kernels do too.
+NORMS = {
+    nn.BatchNorm1d: (2, 3),
+    nn.BatchNorm2d: (4,),
+    nn.BatchNorm3d: (5,),
+    nn.SyncBatchNorm: (2, 3, 4, 5),
+}
 HELPERS: dict[type, dict[str, Any]] = {
-    nn.Conv2d: _stock(nn.Conv2d, "_conv_forward"),
-    nn.BatchNorm2d: _stock(nn.BatchNorm2d, "_check_input_dim"),
-    nn.SyncBatchNorm: _stock(nn.SyncBatchNorm, "_check_input_dim"),
+    **{kind: _stock(kind, "_conv_forward") for kind in CONVOLUTIONS},
+    **{kind: _stock(kind, "_output_padding") for kind in TRANSPOSED},
+    **{kind: _stock(kind, "_check_input_dim") for kind in NORMS},
 }
 FUNCTIONS: dict[type, dict[str, Any]] = {
-    nn.Conv2d: _stock(F, "conv2d"),
-    nn.BatchNorm2d: _stock(F, "batch_norm"),
-    nn.SyncBatchNorm: _stock(F, "batch_norm"),
+    **{kind: _stock(F, name) for kind, name in (CONVOLUTIONS | TRANSPOSED).items()},
+    **{kind: _stock(F, "batch_norm") for kind in NORMS},
     nn.ReLU: _stock(F, "relu"),
     nn.ReLU6: _stock(F, "hardtanh"),
     nn.LeakyReLU: _stock(F, "leaky_relu"),
     nn.SiLU: _stock(F, "silu"),
     nn.Hardswish: _stock(F, "hardswish"),
     nn.GELU: _stock(F, "gelu"),
+    nn.Mish: _stock(F, "mish"),
+    nn.ELU: _stock(F, "elu"),
+    nn.PReLU: _stock(F, "prelu"),
 }
 _FORWARDS = {kind: _stock(kind, "forward") for kind in FUNCTIONS}
 
@@ -112,11 +123,13 @@ def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
     return module.weight, module.bias
 
 
-def padded(conv: nn.Conv2d, input: Tensor) -> tuple[Tensor, Any]:
+def padded(conv: Any, input: Tensor) -> tuple[Tensor, Any]:
     """The input, and the zero padding that is left for the convolution."""
     if conv.padding_mode == "zeros":
         return input, conv.padding
-    return F.pad(input, conv._reversed_padding_repeated_twice, conv.padding_mode), (0, 0)
+    return F.pad(input, conv._reversed_padding_repeated_twice, conv.padding_mode), (0,) * (
+        input.dim() - 2
+    )
 
 
 def batch_norm_state(bn: Any) -> tuple[Any, Any, Any, bool, float | None]:

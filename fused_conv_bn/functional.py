@@ -43,7 +43,8 @@ def forward(
 ) -> Tensor:
     """Computes ``activation(scale * F.batch_norm(F.conv2d(input, weight, bias)) + residual)``.
 
-    The output has the dtype and memory format that ``F.conv2d`` gives, under autocast too.
+    The output has the dtype and memory format that ``F.conv2d`` gives, under autocast too. With a
+    3D or 5D ``weight``, and an ``input`` of the same rank, it is ``F.conv1d`` or ``F.conv3d``.
 
     Args:
         input: ``(N, in_channels, H, W)``.
@@ -57,7 +58,8 @@ def forward(
             which needs ``num_batches_tracked``.
         stride, padding, dilation, groups: as in ``F.conv2d``.
         activation: ``"relu"``, ``"relu6"``, ``"leaky_relu"``, ``"silu"``, ``"hardswish"``,
-            ``"gelu"``, an instance of the matching ``torch.nn`` module, or ``None``.
+            ``"gelu"``, ``"mish"``, ``"elu"``, an instance of the matching ``torch.nn`` module, an
+            ``nn.PReLU``, or ``None``.
         residual: added before the activation, after a cast to the output's dtype.
         residual_after_activation: add it behind the activation instead.
         num_batches_tracked: raised by one in training.
@@ -73,7 +75,7 @@ def forward(
         Call(input, _required(weight), bias, bn_weight, bn_bias, running_mean, running_var, eps,
              scale, training, momentum, stride, padding, dilation, groups,
              _activations.parse(activation), residual, residual_after_activation,
-             num_batches_tracked, process_group)
+             num_batches_tracked, process_group, _activations.slopes_of(activation))
     )  # fmt: skip
 
 
@@ -107,7 +109,8 @@ def batch_norm(
     return dispatch.run(
         Call(input, None, None, weight, bias, running_mean, running_var, eps, scale, training,
              momentum, 1, 0, 1, 1, _activations.parse(activation), residual,
-             residual_after_activation, num_batches_tracked, process_group)
+             residual_after_activation, num_batches_tracked, process_group,
+             _activations.slopes_of(activation))
     )  # fmt: skip
 
 
@@ -149,7 +152,7 @@ def explain(
         Call(input, _required(weight), bias, bn_weight, bn_bias, running_mean, running_var, eps,
              scale, training, momentum, stride, padding, dilation, groups,
              _activations.parse(activation), residual, residual_after_activation,
-             num_batches_tracked, process_group)
+             num_batches_tracked, process_group, _activations.slopes_of(activation))
     )  # fmt: skip
 
 

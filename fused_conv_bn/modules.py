@@ -1,6 +1,7 @@
-"""The public module."""
+"""The public modules."""
 
 import functools
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,32 +13,26 @@ from fused_conv_bn._reference.forward import finish
 from fused_conv_bn._runtime import dispatch
 from fused_conv_bn._torch_compat import has_global_hooks
 
-__all__ = ["ConvBatchNorm2d"]
+__all__ = ["ConvBatchNorm1d", "ConvBatchNorm2d", "ConvBatchNorm3d"]
+
+_Layer = TypeVar("_Layer", bound="_ConvBatchNorm")
+_Size = int | tuple[int, ...]
 
 
-class ConvBatchNorm2d(nn.Module):
-    """``activation(scaling_factor * bn(conv(input)) + residual)`` as one layer.
-
-    The children ``conv`` and ``bn`` are an ordinary ``nn.Conv2d`` and ``nn.BatchNorm2d``, take the
-    arguments of the same names, and hold all the state. If one has hooks, is patched, or is
-    replaced by a module that computes something else, the layer calls the two, unfused.
-
-    Example:
-        >>> layer = ConvBatchNorm2d(3, 16, 3, padding=1, activation="relu")
-        >>> layer(torch.randn(8, 3, 32, 32)).shape
-        torch.Size([8, 16, 32, 32])
-    """
+class _ConvBatchNorm(nn.Module):
+    _CONV: ClassVar[Any]
+    _NORM: ClassVar[Any]
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: int | tuple[int, int],
+        kernel_size: _Size,
         scaling_factor: float = 1.0,
         *,
-        stride: int | tuple[int, int] = 1,
-        padding: int | tuple[int, int] | str = 0,
-        dilation: int | tuple[int, int] = 1,
+        stride: _Size = 1,
+        padding: _Size | str = 0,
+        dilation: _Size = 1,
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",
@@ -50,26 +45,28 @@ class ConvBatchNorm2d(nn.Module):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        conv = nn.Conv2d(in_channels, out_channels, kernel_size, stride, padding, dilation, groups,
-                         bias, padding_mode, device, dtype)  # type: ignore[arg-type]  # fmt: skip
-        bn = nn.BatchNorm2d(out_channels, eps, momentum, affine, track_running_stats, device, dtype)
+        conv = self._CONV(in_channels, out_channels, kernel_size, stride, padding, dilation, groups,
+                          bias, padding_mode, device, dtype)  # fmt: skip
+        bn = self._NORM(out_channels, eps, momentum, affine, track_running_stats, device, dtype)
         self._assemble(conv, bn, scaling_factor, activation, residual_after_activation)
 
     @classmethod
     def from_modules(
-        cls,
-        conv: nn.Conv2d,
-        bn: nn.BatchNorm2d,
+        cls: type[_Layer],
+        conv: nn.Module,
+        bn: nn.Module,
         scaling_factor: float = 1.0,
         *,
         activation: str | nn.Module | None = None,
         residual_after_activation: bool = False,
-    ) -> "ConvBatchNorm2d":
+    ) -> _Layer:
         """Makes a layer around ``conv`` and ``bn`` themselves: nothing is copied."""
-        if not isinstance(conv, nn.Conv2d):
-            raise TypeError(f"conv must be an nn.Conv2d, but got {type(conv).__name__}")
-        if not isinstance(bn, (nn.BatchNorm2d, nn.SyncBatchNorm)):
-            raise TypeError(f"bn must be an nn.BatchNorm2d, but got {type(bn).__name__}")
+        if not isinstance(conv, cls._CONV):
+            raise TypeError(
+                f"conv must be an nn.{cls._CONV.__name__}, but got {type(conv).__name__}"
+            )
+        if not isinstance(bn, (cls._NORM, nn.SyncBatchNorm)):
+            raise TypeError(f"bn must be an nn.{cls._NORM.__name__}, but got {type(bn).__name__}")
         if bn.num_features != conv.out_channels:
             raise ValueError(
                 f"bn has {bn.num_features} features, but conv has {conv.out_channels} channels"
@@ -81,8 +78,8 @@ class ConvBatchNorm2d(nn.Module):
 
     def _assemble(
         self,
-        conv: nn.Conv2d,
-        bn: nn.BatchNorm2d,
+        conv: Any,
+        bn: Any,
         scaling_factor: float,
         activation: str | nn.Module | None,
         residual_after_activation: bool,
@@ -108,16 +105,17 @@ class ConvBatchNorm2d(nn.Module):
             Call(input, functional._required(weight), bias, bn_weight, bn_bias, running_mean,
                  running_var, bn.eps, self.scaling_factor, training, momentum, conv.stride, padding,
                  conv.dilation, conv.groups, _activations.parse(self.activation), residual,
-                 self.residual_after_activation, counter, None),
+                 self.residual_after_activation, counter, None,
+                 _activations.slopes_of(self.activation)),
         )  # fmt: skip
 
     def _obstacle(self) -> str | None:
         """Why the children must be called."""
         conv, bn = _module_state.members(self, self._modules, "conv", "bn")
-        if not _module_state.is_plain(conv, nn.Conv2d):
-            return "its conv is not a plain Conv2d without hooks"
-        if not _module_state.is_plain(bn, nn.BatchNorm2d):
-            return "its bn is not a plain BatchNorm2d without hooks"
+        if not _module_state.is_plain(conv, self._CONV):
+            return f"its conv is not a plain {self._CONV.__name__} without hooks"
+        if not _module_state.is_plain(bn, self._NORM):
+            return f"its bn is not a plain {self._NORM.__name__} without hooks"
         activation = self._modules.get("activation")
         if activation is not None:
             _activations.parse(activation)
@@ -142,3 +140,41 @@ class ConvBatchNorm2d(nn.Module):
         if self.residual_after_activation:
             settings.append("residual_after_activation=True")
         return ", ".join(settings)
+
+
+class ConvBatchNorm2d(_ConvBatchNorm):
+    """``activation(scaling_factor * bn(conv(input)) + residual)`` as one layer.
+
+    The children ``conv`` and ``bn`` are an ordinary ``nn.Conv2d`` and ``nn.BatchNorm2d``, take the
+    arguments of the same names, and hold all the state. If one has hooks, is patched, or is
+    replaced by a module that computes something else, the layer calls the two, unfused.
+
+    Example:
+        >>> layer = ConvBatchNorm2d(3, 16, 3, padding=1, activation="relu")
+        >>> layer(torch.randn(8, 3, 32, 32)).shape
+        torch.Size([8, 16, 32, 32])
+    """
+
+    _CONV, _NORM = nn.Conv2d, nn.BatchNorm2d
+
+
+class ConvBatchNorm1d(_ConvBatchNorm):
+    """As :class:`ConvBatchNorm2d`, with an ``nn.Conv1d`` and an ``nn.BatchNorm1d``.
+
+    Example:
+        >>> ConvBatchNorm1d(40, 64, 5, padding=2, activation="silu")(torch.randn(8, 40, 100)).shape
+        torch.Size([8, 64, 100])
+    """
+
+    _CONV, _NORM = nn.Conv1d, nn.BatchNorm1d
+
+
+class ConvBatchNorm3d(_ConvBatchNorm):
+    """As :class:`ConvBatchNorm2d`, with an ``nn.Conv3d`` and an ``nn.BatchNorm3d``.
+
+    Example:
+        >>> ConvBatchNorm3d(3, 16, 3, activation="relu")(torch.randn(2, 3, 8, 16, 16)).shape
+        torch.Size([2, 16, 6, 14, 14])
+    """
+
+    _CONV, _NORM = nn.Conv3d, nn.BatchNorm3d

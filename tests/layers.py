@@ -17,12 +17,15 @@ ACTIVATIONS = [
     nn.Hardswish(),
     nn.GELU(),
     nn.GELU("tanh"),
+    nn.Mish(),
+    nn.ELU(0.7),
 ]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 HALF_DTYPES = DTYPES[1:]
 DIFFERENTIABLE = ("input", "weight", "bias", "bn_weight", "bn_bias", "residual")
 STATE = ("running_mean", "running_var", "num_batches_tracked")
 GEOMETRY = ("stride", "padding", "dilation", "groups")
+CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}  # By the weight's rank.
 
 
 def arrange(tensor, layout):
@@ -57,6 +60,7 @@ class Layer:
     training: bool = True
     momentum: float | None = 0.1
     activation: nn.Module | None = None
+    slopes: int = 0  # How many a PReLU has, which takes the activation's place.
     residual: str | None = None  # "before" or "after" the activation.
     scale: float | str = 1.0  # Or "per_sample".
     absent: tuple = ()
@@ -94,7 +98,12 @@ class Layer:
             weight = arrange(weight / weight[0].numel() ** 0.5, self.weight_layout or self.layout)
             geometry = {name: getattr(self, name) for name in GEOMETRY}
             arguments.update(weight=weight, bias=normal(channels, dtype), **geometry)
-            shape = F.conv2d(arguments["input"].to("meta"), weight.to("meta"), **geometry).shape
+            convolve = CONVOLUTIONS[weight.dim()]
+            shape = convolve(arguments["input"].to("meta"), weight.to("meta"), **geometry).shape
+        if self.slopes:
+            arguments["slopes"] = (
+                normal(self.slopes, dtype).div(2).requires_grad_(bool(self.requires_grad))
+            )
         if self.residual:
             arguments["residual"] = arrange(normal(shape, dtype), self.other_layout or self.layout)
         if self.scale == "per_sample":
@@ -115,6 +124,9 @@ def half_layer(way, **options):
 
 def fused(arguments):
     """`forward`, or `batch_norm` where there is no weight."""
+    if "slopes" in arguments:
+        arguments = {**arguments, "activation": nn.PReLU()}
+        arguments["activation"]._parameters["weight"] = arguments.pop("slopes")
     if arguments["weight"] is not None:
         return fused_conv_bn.forward(**arguments)
     renamed = {**arguments, "weight": arguments["bn_weight"], "bias": arguments["bn_bias"]}
@@ -139,7 +151,7 @@ def in_float64(arguments):
 
 
 def leaves(arguments):
-    tensors = {name: arguments[name] for name in DIFFERENTIABLE}
+    tensors = {name: arguments.get(name) for name in (*DIFFERENTIABLE, "slopes")}
     return {name: t for name, t in tensors.items() if t is not None and t.requires_grad}
 
 

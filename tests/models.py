@@ -239,7 +239,7 @@ def excite_alone(recipe, mean, reduce, expand, input):
 
 
 def _alone(recipe, kinds, modules, input):
-    member = Member(recipe, tuple(range(len(modules))), input=0, residual=None, escapes=True)
+    member = Member(recipe, tuple(range(len(modules))), images=(0,), escapes=True)
     output = running.begin(Region(1, kinds, [member]), (input,), modules)
     return output if torch.is_tensor(output) else None
 
@@ -288,10 +288,12 @@ def describe(call):
 def _in_words(layer, activation, scale):
     """`layer` is a call or a node. `scale` is None where each sample has its own."""
     factor = "mask" if scale is None else "scale" * (scale != 1)
-    ending = ["add" * (layer.residual is not None), activation.replace("none", "")]
+    activation = activation.replace("none", "") if layer.slopes is None else "prelu"
+    ending = ["add" * (layer.residual is not None), activation]
     if layer.residual_after_activation:
         ending.reverse()
-    return " ".join(filter(None, ["conv" * (layer.weight is not None), "norm", factor, *ending]))
+    start = "conv" * (layer.weight is not None), "norm" * layer.normalizes
+    return " ".join(filter(None, [*start, factor, *ending]))
 
 
 def results(model, *inputs, **keywords):

@@ -16,11 +16,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.guards import Guards
-from tests.layers import GEOMETRY, STATE, arrange, copied, fused, in_float64, leaves
+from tests.layers import CONVOLUTIONS, GEOMETRY, STATE, arrange, copied, fused, in_float64, leaves
 
 # Half a unit in the last place in 16 bits. float32 is also the type of every intermediate result.
 ROUNDING = {torch.float32: 2.0**-22, torch.float16: 2.0**-11, torch.bfloat16: 2.0**-8}
-KINKS = {nn.ReLU: [0], nn.LeakyReLU: [0], nn.ReLU6: [0, 6], nn.Hardswish: [-3, 3]}
+KINKS = {nn.ReLU: [0], nn.LeakyReLU: [0], nn.ReLU6: [0, 6], nn.Hardswish: [-3, 3], nn.ELU: [0]}
 OPERANDS = ("input", "weight")
 
 # A whole tensor may be off by the largest of these.
@@ -38,7 +38,8 @@ ENOUGH_CHANNELS, ENOUGH_VALUES = 16, 64
 def convolve(arguments, input, weight, bias=None):
     if weight is None:
         return input
-    return F.conv2d(input, weight, bias, **{name: arguments[name] for name in GEOMETRY})
+    geometry = {name: arguments[name] for name in GEOMETRY}
+    return CONVOLUTIONS[getattr(weight, "ndim", 4)](input, weight, bias, **geometry)
 
 
 def finish(arguments, normalized):
@@ -46,6 +47,8 @@ def finish(arguments, normalized):
     residual = arguments["residual"]
     residual = 0 if residual is None else residual.to(normalized.dtype)
     activation = arguments["activation"] or (lambda z: z)
+    if "slopes" in arguments:
+        activation = lambda z: F.prelu(z, arguments["slopes"]).to(z.dtype)  # noqa: E731
     z = (normalized * arguments["scale"]).to(normalized.dtype)
     if arguments["residual_after_activation"]:
         return z, activation(z) + residual
@@ -142,7 +145,7 @@ def statistics_sizes(before, exact, sizes, rounding):
 
 def gradient_condition(exact, sizes):
     """A smooth activation turns an error in z into one in the gradient."""
-    curved = isinstance(exact.a.activation, (nn.SiLU, nn.Hardswish, nn.GELU))
+    curved = isinstance(exact.a.activation, (nn.SiLU, nn.Hardswish, nn.GELU, nn.Mish, nn.ELU))
     return sizes.condition + (sizes.z if curved else 0)
 
 
@@ -159,6 +162,8 @@ def gradient_sizes(arguments, exact, sizes, grad_output):
         "bias": sum_size * sizes.gain * sizes.rstd,
         "input": y_size,
     }
+    if "slopes" in arguments:
+        of["slopes"] = (sum_size * sizes.z).view(len(a.slopes), -1).norm(dim=1)
     if a.weight is not None:  # Errors in grad_y add up as a root of squares.
         squares = [t.detach().square().requires_grad_() for t in (a.input, a.weight)]
         y = convolve(arguments, *squares)
@@ -184,7 +189,7 @@ def near_a_kink(exact, their_z, sizes, rounding):
 
     def within(margin):
         near = torch.zeros_like(exact.z, dtype=torch.bool)
-        for kink in KINKS.get(type(exact.a.activation), []):
+        for kink in [0] if hasattr(exact.a, "slopes") else KINKS.get(type(exact.a.activation), []):
             near |= (exact.z - kink).abs() < margin.view(exact.per_channel)
         return near
 
@@ -378,9 +383,9 @@ def check(layer, route, prepare=None, differentiate=torch.autograd.grad, gradien
             output = fused(ours)
         with torch.no_grad():
             y = convolve(arguments, arguments["input"], arguments["weight"], arguments["bias"])
-    for memory_format in (torch.contiguous_format, torch.channels_last)[: 1 + (y.dim() == 4)]:
+    for memory_format in (torch.contiguous_format, torch.channels_last, torch.channels_last_3d):
         if y.is_contiguous(memory_format=memory_format):
-            assert output.is_contiguous(memory_format=memory_format), "not conv2d's format"
+            assert output.is_contiguous(memory_format=memory_format), "not the convolution's format"
 
     known = yardsticks(layer, arguments, torch.randn_like(output) * gradient_scale)
     if ours["num_batches_tracked"] is not None:

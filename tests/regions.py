@@ -40,7 +40,11 @@ class Setting:
 
     def placed(self, model_or_images):
         dtype = torch.float32 if self.autocast else self.dtype
-        memory_format = torch.channels_last if self.channels_last else torch.contiguous_format
+        is_model = isinstance(model_or_images, nn.Module)
+        tensors = model_or_images.parameters() if is_model else [model_or_images]
+        rank = max(tensor.dim() for tensor in tensors) * self.channels_last
+        formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+        memory_format = formats.get(rank, torch.contiguous_format)
         return model_or_images.to("cuda", dtype, memory_format=memory_format)
 
 

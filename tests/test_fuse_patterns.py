@@ -25,8 +25,11 @@ ACTIVATIONS = [
     (lambda y: F.leaky_relu(y, 0.2, True), "leaky_relu"),
     (nn.Identity(), ""),
     (nn.Hardtanh(0, 1), ""),
-    (nn.PReLU(), ""),
-    (nn.Mish(), ""),
+    (nn.PReLU(), "prelu"),
+    (nn.Mish(inplace=True), "mish"),
+    (nn.ELU(0.4), "elu"),
+    (lambda y: F.elu(y, inplace=True), "elu"),
+    (nn.Softplus(), ""),
 ]
 
 

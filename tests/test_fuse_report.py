@@ -106,11 +106,14 @@ def with_a_head():
 
 
 @pytest.mark.parametrize("synchronized", [False, True])
-@pytest.mark.parametrize("make, fused", [(volumes, [""]), (with_a_head, ["conv + norm", ""])])
-def test_a_batch_norm_of_another_rank_is_counted_and_not_fused(make, fused, synchronized):
+@pytest.mark.parametrize(
+    "make, fused",
+    [(volumes, ["conv + norm + relu"]), (with_a_head, ["conv + norm", "norm + relu"])],
+)
+def test_a_batch_norm_of_another_rank_is_fused_too(make, fused, synchronized):
     model = nn.SyncBatchNorm.convert_sync_batchnorm(make()) if synchronized else make()
     rows = report(fuse(model)).rows
-    assert [row.fused for row in rows] == fused and "not 4D" in rows[-1].skipped
+    assert [row.fused for row in rows] == fused
 
 
 def test_it_names_the_norms_that_are_not_covered():
@@ -126,7 +129,9 @@ def test_it_names_the_norms_that_are_not_covered():
     [
         (lambda: nn.Linear(1, 1), True),
         (lambda: block(branching), True),
-        (lambda: nn.SyncBatchNorm.convert_sync_batchnorm(volumes()), True),
+        (lambda: nn.SyncBatchNorm.convert_sync_batchnorm(volumes()), False),
+        (lambda: nn.Sequential(conv(), nn.GroupNorm(1, 8), nn.ReLU()), True),
+        (lambda: nn.Sequential(conv(), nn.ReLU()), False),
         (with_a_head, False),
         (lambda: ConvBatchNorm2d(1, 1, 1), False),
     ],
@@ -142,6 +147,11 @@ def test_fuse_warns_if_it_fuses_nothing(make, warns):
 
 def test_a_model_without_batch_norm():
     assert "0 of 0 BatchNorms" in str(report(fuse(nn.Linear(1, 1))))
+
+
+def test_it_counts_the_convolutions_that_have_no_batch_norm():
+    notes = report(fuse(nn.Sequential(conv(), norm(), conv(), nn.ReLU(), conv()))).notes
+    assert "Convolutions that have no BatchNorm behind them and are fused: 2." in notes
 
 
 @models.devices

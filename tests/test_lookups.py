@@ -93,7 +93,7 @@ def test_an_interrupt_is_not_taken_for_a_failed_check():
 
 def test_a_region_reads_the_tensors_and_settings_of_the_moment_and_keeps_none_alive():
     conv, norm = modules = nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)
-    region = Region(1, ["conv", "norm"], [Member(None, (0, 1), 0, None, True)])
+    region = Region(1, ["conv", "norm"], [Member(None, (0, 1), (0,), True)])
 
     def check():
         for _ in range(2):

@@ -96,6 +96,17 @@ def test_double_backward():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("size", [(3, 5, 9, 8), (3, 8, 1, 1), (2, 11, 2, 4)])
+@pytest.mark.parametrize("pool", [nn.MaxPool2d(5, 1, 2), nn.AvgPool2d(3, 1, 1)], ids=str)
+def test_odd_channels_and_images_smaller_than_the_window(pool, size):
+    input = torch.randn(size, device="cuda", requires_grad=True)
+    results = []
+    for output in (pool_alone(pool, input), pool(input)):
+        results.append((output, torch.autograd.grad(output.sin().sum(), input)))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "pool, change",
     [
@@ -105,7 +116,6 @@ def test_double_backward():
         (nn.MaxPool2d([3]), None),
         (nn.MaxPool2d(16), None),
         (POOLS[0], torch.Tensor.double),
-        (POOLS[0], lambda t: t[:, :3].clone()),
         (POOLS[0], lambda t: t[:0]),
     ],
 )

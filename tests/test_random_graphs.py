@@ -30,6 +30,7 @@ pytestmark = pytest.mark.gpu
 SEEDS = range(int(os.environ.get("GRAPHS", 40)))
 SMOOTH = [nn.Identity, nn.SiLU, nn.SiLU, nn.GELU]
 KINKS = {nn.ReLU: [0], nn.LeakyReLU: [0], nn.ReLU6: [0, 6], nn.Hardswish: [-3, 3]}
+ALL_KINKS = {**KINKS, nn.PReLU: [0]}
 CHANNELS = [3, 8, 16, 20, 24, 32, 32, 64]  # Thin up to 16, and dense for multiples of 8 above.
 
 
@@ -138,7 +139,7 @@ def distance_from_kinks(twins):
             windows = F.unfold(x.flatten(0, 1)[:, None], module.kernel_size, **sizes)
             gaps = [windows.topk(2, 1).values.diff(dim=1)]
         else:
-            gaps = [x - kink for kink in KINKS.get(type(module), [])]
+            gaps = [x - kink for kink in ALL_KINKS.get(type(module), [])]
         distances.extend(gap.abs().where(gap != 0, 1).min() for gap in gaps)
 
     hooks = [module.register_forward_pre_hook(measure) for module in twins.exact.net.modules()]

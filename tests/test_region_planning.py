@@ -66,8 +66,11 @@ class Chain:
         for index in range(len(layers)):
             adds = skip is not None and (index + 1) % skip == 0
             recipe = RELU._replace(add="in_place") if adds else RELU
-            residual, is_last = index + 1 - skip if adds else None, index == len(layers) - 1
-            members.append(Member(recipe, (2 * index, 2 * index + 1), index, residual, is_last))
+            read, is_last = (
+                (index, index + 1 - skip) if adds else (index,),
+                index == len(layers) - 1,
+            )
+            members.append(Member(recipe, (None, 2 * index, 2 * index + 1), read, is_last))
         self.region = Region(1, ["conv", "norm"] * len(layers), members)
         self.modules = tuple(module for each in layers for module in each)
 

@@ -107,7 +107,8 @@ __device__ __forceinline__ float2 add_quad(float2 pair) {
 
 // Free of branches, so that several of these are in flight at once.
 __device__ __forceinline__ float load(const Tensor1d& vector, int64_t index, float if_absent = 0) {
-  const bool present = vector.data, wide = vector.dtype == DType::kFloat32;
+  const bool present = vector.data && static_cast<uint32_t>(index) < vector.size;
+  const bool wide = vector.dtype == DType::kFloat32;
   index *= vector.stride;
   const uint32_t word =
       load_or_zero(static_cast<const uint32_t*>(vector.data) + index, present && wide);
@@ -119,7 +120,7 @@ __device__ __forceinline__ float load(const Tensor1d& vector, int64_t index, flo
 }
 
 __device__ __forceinline__ void store(const Tensor1d& vector, int64_t index, float value) {
-  if (!vector.data) return;
+  if (!vector.data || static_cast<uint32_t>(index) >= vector.size) return;
   index *= vector.stride;
   if (vector.dtype == DType::kFloat32) {
     static_cast<float*>(vector.data)[index] = value;

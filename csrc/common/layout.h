@@ -27,6 +27,14 @@ struct Layout {
     return layout;
   }
 
+  // Dense and channels_last, with channels of zeros that make a pixel whole vectors.
+  Layout padded() const {
+    Extents wide = shape;
+    wide[1] = round_up<int64_t>(shape[1], lanes());
+    return dense(dtype, wide, true);
+  }
+
+  int64_t lanes() const { return kVectorBytes / element_bytes(dtype); }
   int64_t elements() const { return shape[0] * shape[1] * shape[2] * shape[3] * shape[4]; }
   int64_t bytes() const { return elements() * element_bytes(dtype); }
 

@@ -50,11 +50,13 @@ struct Divisor {
   }
 };
 
-// A one-dimensional tensor of any float type. `data` is null where the user passed None.
+// A one-dimensional tensor of any float type. `data` is null where the user passed None. Entries
+// from `size` on count as absent too: they belong to channels that only pad a pixel.
 struct Tensor1d {
   void* data = nullptr;
   int64_t stride = 1;
   DType dtype = DType::kFloat32;
+  uint32_t size = ~0u;
 };
 
 }  // namespace fcb

@@ -6,8 +6,9 @@
 
 namespace fcb {
 
+constexpr float kLog2E = 1.4426950408889634f;
+
 __device__ __forceinline__ float sigmoid(float z) {
-  constexpr float kLog2E = 1.4426950408889634f;
   return quick_reciprocal(1 + quick_exp2(-kLog2E * z));
 }
 
@@ -78,6 +79,32 @@ struct GeluTanh {
   }
 };
 
+// With e = exp(z) and n = e (e + 2), tanh(softplus(z)) is n / (n + 2).
+struct Mish {
+  __device__ static float gate(float z) {
+    const float e = quick_exp2(kLog2E * z), n = e * (e + 2);
+    return z > 20 ? 1 : n * quick_reciprocal(n + 2);
+  }
+  __device__ float value(float z) const { return z * gate(z); }
+  __device__ float gradient(float z, float g) const {
+    const float t = gate(z);
+    return g * fmaf(z * sigmoid(z), fmaf(-t, t, 1), t);
+  }
+};
+
+struct Elu {
+  float alpha;
+  // Near zero, exp(z) - 1 would cancel, so its series stands in.
+  __device__ float value(float z) const {
+    const float series =
+        z * fmaf(z, fmaf(z, fmaf(z, fmaf(z, 1.f / 120, 1.f / 24), 1.f / 6), .5f), 1);
+    return z > 0 ? z : alpha * (z > -0.125f ? series : quick_exp2(kLog2E * z) - 1);
+  }
+  __device__ float gradient(float z, float g) const {
+    return z <= 0 ? g * alpha * quick_exp2(kLog2E * z) : g;
+  }
+};
+
 // Calls `function` with the activation, which must be one that a mask can describe.
 template <class Function>
 __device__ __forceinline__ void with_masking_activation(const Normalization& norm,
@@ -94,7 +121,7 @@ __device__ __forceinline__ void with_masking_activation(const Normalization& nor
 // Calls `function` with the activation.
 template <class Function>
 __device__ __forceinline__ void with_activation(const Normalization& norm, Function function) {
-  static_assert(static_cast<int>(Activation::kCount) == 8, "each activation needs a branch here");
+  static_assert(static_cast<int>(Activation::kCount) == 10, "each activation needs a branch here");
   if (norm.activation == Activation::kNone) {
     function(Identity{});
   } else if (norm.activation <= Activation::kLeakyRelu) {
@@ -105,8 +132,12 @@ __device__ __forceinline__ void with_activation(const Normalization& norm, Funct
     function(Hardswish{});
   } else if (norm.activation == Activation::kGelu) {
     function(Gelu{});
-  } else {
+  } else if (norm.activation == Activation::kGeluTanh) {
     function(GeluTanh{});
+  } else if (norm.activation == Activation::kMish) {
+    function(Mish{});
+  } else {
+    function(Elu{norm.slope});
   }
 }
 

@@ -24,9 +24,10 @@ __device__ __forceinline__ float reciprocal_deviation(float variance, float eps)
   return __frsqrt_rn(variance + eps);
 }
 
+// A layer without BatchNorm has none of the vectors and no eps, which leaves only its bias.
 __device__ __forceinline__ Statistics running_statistics(const Normalization& norm, int channel) {
   return {load(norm.running_mean, channel) - load(norm.bias, channel),
-          reciprocal_deviation(load(norm.running_var, channel), norm.eps)};
+          reciprocal_deviation(load(norm.running_var, channel, 1), norm.eps)};
 }
 
 __device__ __forceinline__ Affine channel_affine(const Normalization& norm, int channel,

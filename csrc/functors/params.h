@@ -14,6 +14,8 @@ enum class Activation : int32_t {
   kHardswish,
   kGelu,
   kGeluTanh,
+  kMish,
+  kElu,
   kCount,
 };
 
@@ -54,7 +56,7 @@ struct Normalization {
   float eps = 0;
   float scale = 1;
   Activation activation = Activation::kNone;
-  float slope = 0;
+  float slope = 0;  // LeakyReLU's, or ELU's alpha.
 };
 
 }  // namespace fcb

@@ -10,35 +10,89 @@ Layout operand_layout(const LayerSite& site, const Layout& given, const Extents&
   return given.dtype == site.facts.dtype && given.shape == shape ? given : site.dense(shape);
 }
 
-// No kernel pads the far side more than the near one, so a copy of the input has the difference.
-void describe_convolution(LayerSite& site) {
-  const Conv& conv = *site.layer.conv;
-  LayerFacts& facts = site.facts;
-  Extents padded = site.input.shape;
-  for (int axis = 0; axis < kAxes; ++axis) {
-    padded[2 + axis] += conv.axes[axis].pad_after - conv.axes[axis].pad_before;
-  }
-  const Layout& weight = site.outline.graph.values[conv.weight].layout;
-
-  const Axis &height = conv.axes[1], &width = conv.axes[2];
+// One that a 2D convolution over channels_last memory can stand for, where that is possible: its
+// depth joins the batch or the height, or else its height joins the width. Otherwise the depth
+// still joins the height, which is good enough for estimates.
+void describe_window(const Axes& axes, const Extents& in, const Extents& out, LayerFacts& facts) {
+  const auto is_point = [](const Axis& axis) {
+    return axis.kernel * axis.stride == 1 && !axis.pad_before;
+  };
+  const auto& [depth, rows, columns] = axes;
   ConvShape& shape = facts.shape;
-  shape.in_channels = padded[1], shape.in_height = padded[3], shape.in_width = padded[4];
+  Axis height = rows, width = columns;
+  shape.in_height = in[2] * in[3], shape.in_width = in[4];
+  if (is_point(depth) && (in[2] == 1 || is_point(rows))) {
+    // So it is already.
+  } else if (facts.channels_last && is_point(rows) && is_point(columns)) {
+    height = depth;
+    shape.in_height = in[2], shape.in_width = in[3] * in[4];
+    shape.out_height = out[2], shape.out_width = out[3] * out[4];
+  } else if (facts.channels_last && is_point(depth) && !facts.has_sample_scale) {
+    shape.batch *= in[2], shape.in_height = in[3], shape.out_height = out[3];
+  } else {
+    height.kernel *= depth.kernel, height.stride *= depth.stride, facts.is_2d = false;
+  }
   shape.kernel_height = height.kernel, shape.kernel_width = width.kernel;
   shape.stride_height = height.stride, shape.stride_width = width.stride;
   shape.padding_height = height.pad_before, shape.padding_width = width.pad_before;
   facts.dilation_height = height.dilation, facts.dilation_width = width.dilation;
-  facts.has_convolution = true, facts.groups = conv.groups;
+}
+
+// The fast kernels, cuDNN's too, need pixels of whole vectors. Between layers, channels of zeros
+// cost no pass. A thin input is read as it is.
+void pad_channels(const LayerSite& site, LayerFacts& facts) {
+  const bool is_depthwise = facts.is_depthwise();
+  if (facts.dtype == DType::kFloat32 || !facts.channels_last ||
+      site.outline.graph.nodes.size() == 1 || (facts.groups > 1 && !is_depthwise)) {
+    return;
+  }
+  ConvShape& shape = facts.shape;
+  const bool is_thin =
+      !is_depthwise && site.input.shape[1] <= ThinTiling::kMaxChannels && facts.is_2d;
+  shape.in_channels = is_thin ? site.input.shape[1] : round_up<int64_t>(shape.in_channels, 8);
+  shape.out_channels = round_up<int64_t>(shape.out_channels, 8);
+  if (is_depthwise) facts.groups = shape.out_channels;
+}
+
+void describe_convolution(LayerSite& site, const Extents& out) {
+  const Conv& conv = *site.layer.conv;
+  const Layout& weight = site.outline.graph.values[conv.weight].layout;
+  LayerFacts& facts = site.facts;
+  ConvShape& shape = facts.shape;
+  facts.has_convolution = true, facts.groups = conv.groups, facts.is_2d = !conv.is_transposed;
+  shape.in_channels = conv.is_transposed ? weight.shape[0] : weight.shape[1] * conv.groups;
   // The fast depthwise kernels, cuDNN's and ours, are worth the copies around them.
   facts.channels_last |= facts.is_depthwise();
 
-  site.input = operand_layout(site, site.input, padded);
-  site.weight = operand_layout(site, weight, weight.shape);
+  // No kernel pads the far side more than the near one, so a copy of the input has the difference.
+  Extents in = site.input.shape, filters = weight.shape;
+  for (int axis = 0; axis < kAxes; ++axis) {
+    in[2 + axis] += conv.axes[axis].pad_after - conv.axes[axis].pad_before;
+  }
+  describe_window(conv.axes, in, out, facts);
+  // The thin family goes by strides, and a 2D view of a volume has none.
+  facts.is_2d &=
+      in[2] * filters[2] == 1 || facts.groups > 1 || shape.in_channels > ThinTiling::kMaxChannels;
+  pad_channels(site, facts);
+
+  in[1] = filters[!conv.is_transposed] = shape.in_channels;
+  filters[conv.is_transposed] = shape.out_channels, filters[1] /= facts.groups;
+  site.input = operand_layout(site, site.input, in);
+  site.weight = operand_layout(site, weight, filters);
   shape.input = image_strides(site.input), shape.weight = image_strides(site.weight);
+}
+
+bool is_concatenated(const Outline& outline, const Layer& layer) {
+  const std::vector<int32_t>& readers = outline.readers[layer.output];
+  return std::any_of(readers.begin(), readers.end(), [&](int32_t node) {
+    return std::holds_alternative<Concat>(outline.graph.nodes[node]);
+  });
 }
 
 bool is_pooled(const Outline& outline, const Layer& layer) {
   const std::vector<int32_t>& readers = outline.readers[layer.output];
-  if (readers.size() != 1 || !outline.graph.values[layer.output].gradient) return false;
+  if (readers.size() != 1 || !outline.graph.values[layer.output].gradient || !layer.normalizes)
+    return false;
   const auto* const pool = std::get_if<Pool>(&outline.graph.nodes[readers[0]]);
   return pool && takes_pending(*pool) && clamps(layer.activation) && layer.channels_last &&
          layer.residual == kAbsent && layer.sample_scale == kAbsent;
@@ -57,12 +111,19 @@ LayerSite describe(const Outline& outline, const Layer& layer) {
   facts.batch_statistics = layer.batch_statistics, facts.synchronized = layer.ranks > 0;
   facts.needs_grad = output.gradient.has_value();
   facts.input_needs_grad = input.gradient.has_value();
-  facts.activation = layer.activation;
+  facts.normalizes = layer.normalizes, facts.is_inner = layer.output != outline.graph.output();
+  facts.activation = layer.activation, facts.has_slopes = layer.slopes != kAbsent;
   facts.has_residual = layer.residual != kAbsent;
   facts.residual_after_activation = layer.residual_after_activation;
   facts.has_sample_scale = layer.sample_scale != kAbsent;
-  if (layer.conv) describe_convolution(site);
-  site.is_pooled = is_pooled(outline, layer);
+  if (layer.conv) {
+    describe_convolution(site, size);
+  } else {  // It takes the channels that its input is padded with.
+    facts.shape.out_channels = input.layout.shape[1];
+    facts.channels_last |= input.layout.shape != size;
+  }
+  site.is_pooled = is_pooled(outline, layer),
+  site.is_concatenated = is_concatenated(outline, layer);
   return site;
 }
 
@@ -100,6 +161,9 @@ Drafted draft_node(const Outline& outline, const Layer& layer) {
   Offers offers(outline.target.forced);
   if (!layer.conv) {
     offers.rule_out("there is no convolution to fuse");
+  } else if (!site.facts.is_2d) {
+    offers.rule_out(layer.conv->is_transposed ? "the convolution is transposed"
+                                              : "the convolution is 3D");
   } else {
     const bool is_thin = site.facts.shape.in_channels <= ThinTiling::kMaxChannels;
     (site.facts.groups > 1 ? offer_depthwise_routes

@@ -19,9 +19,8 @@ Tiles describe(const DenseTiling& tiling) {
           {"shared_bytes", tiling.shared_bytes()}};
 }
 
-const char* folding_obstacle(const LayerFacts& facts) {
-  if (facts.batch_statistics) return kUnknownStatistics;
-  if (facts.needs_grad) return kNeedsY;
+const char* dense_folding_obstacle(const LayerFacts& facts) {
+  if (const char* const obstacle = folding_obstacle(facts)) return obstacle;
   return facts.has_sample_scale ? "the dense kernels take no scale for each sample" : nullptr;
 }
 
@@ -31,13 +30,20 @@ void add_wgrad(LayerDraft& draft, const Choice<DenseWgrad>& wgrad, BufferId grad
   if (gradients.weight.buffer == kAbsent) return;
   const BufferId input = draft.input;
   const auto norm = pending ? std::optional(pending->norm) : std::nullopt;
-  draft.add(kBackward, {"dense_wgrad", wgrad.cycles,
+  draft.add(kBackward, {"dense_wgrad",
+                        wgrad.cycles,
                         Buffers{grad_y, input} + (norm ? norm->buffers() : Buffers{}),
-                        gradients.buffers(), [=, plan = wgrad.conv](const Frame& frame) {
+                        gradients.buffers(),
+                        [=, planned = wgrad.conv](const Frame& frame) {
+                          DenseWgrad plan = planned;
+                          (norm ? plan.left : plan.right).gap = frame.gap(input);
+                          (norm ? plan.right : plan.left).gap = frame.gap(grad_y);
                           const Normalization placed = norm ? norm->at(frame) : Normalization{};
                           launch_matmul_wgrad(frame.stream, plan, frame.at(grad_y), frame.at(input),
                                               norm ? &placed : nullptr, gradients.at(frame));
-                        }});
+                        },
+                        {},
+                        {grad_y, input}});
 }
 
 // Our two gradients are weighed together against cuDNN's, as they were measured. Where they lose,
@@ -103,7 +109,8 @@ std::optional<LayerDraft> draft_stored_on_pending(const LayerSite& site) {
                          launch_dense_store_pending(frame.stream, conv.at(frame), norm.at(frame),
                                                     frame.at<Moments>(moments));
                        },
-                       describe(tiling)});
+                       describe(tiling),
+                       conv.gapped()});
   draft.find_statistics(moments, tiling.partials());
   draft.apply(conv.output);
   add_gradients(draft, draft.gradient_of_y(conv.output), pending);
@@ -131,16 +138,15 @@ bool add_output_with_shortcut(LayerDraft& draft, const Choice<DenseConv>& alone,
                        {mask, output},
                        [=, norm = draft.norm](const Frame& frame) {
                          DenseConv conv = dense.conv;
-                         conv.terms[0].input = frame.at(shortcut.input),
-                         conv.terms[0].weight = frame.at(shortcut.weight);
-                         conv.terms[1].input = frame.at(input),
-                         conv.terms[1].weight = frame.at(weight);
-                         conv.output = frame.at(output);
+                         place_term(frame, shortcut.input, shortcut.weight, conv.terms[0]);
+                         place_term(frame, input, weight, conv.terms[1]);
+                         conv.output = frame.at(output), conv.output_gap = frame.gap(output);
                          launch_dense_eval(frame.stream, conv, norm.at(frame),
-                                           {nullptr, after_activation, shortcut.norm.at(frame)},
+                                           {nullptr, 0, after_activation, shortcut.norm.at(frame)},
                                            frame.at(mask));
                        },
-                       describe(dense.conv.tiling)});
+                       describe(dense.conv.tiling),
+                       {input, shortcut.input, output}});
   return true;
 }
 
@@ -168,18 +174,21 @@ Step dense_eval_step(const LayerDraft& draft, const Choice<DenseConv>& dense,
           {mask, output},
           [=](const Frame& frame) {
             launch_dense_eval(frame.stream, conv.at(frame), norm.at(frame),
-                              {frame.at(residual), after_activation}, frame.at(mask));
+                              {frame.at(residual), frame.gap(residual), after_activation},
+                              frame.at(mask));
           },
-          describe(dense.conv.tiling)};
+          describe(dense.conv.tiling),
+          conv.gapped() + Buffers{residual}};
 }
 
 void offer_dense_routes(const LayerSite& site, Offers& offers) {
   const LayerFacts& facts = site.facts;
   if (const char* obstacle = dense_obstacle(facts, site.device())) return offers.rule_out(obstacle);
-  if (offers.wants(Route::kFolded, folding_obstacle(facts))) {
+  if (offers.wants(Route::kFolded, dense_folding_obstacle(facts))) {
     LayerDraft draft(site, "dense", kFoldsReason);
     const DenseWork work{facts.has_residual ? DenseWork::kWithAddend : DenseWork::kPlain};
     add_dense_output(draft, plan_dense(describe_dense(facts), work, site.device()), kAbsent);
+    if (draft.needs_grad()) add_gradients(draft, draft.gradient_of_y(kAbsent), nullptr);
     offers.offer(Route::kFolded, std::move(draft));
   }
   if (offers.wants(Route::kStored, nullptr)) {

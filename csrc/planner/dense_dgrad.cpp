@@ -29,19 +29,21 @@ struct DgradStep {
             {{"joins", share.buffer != kAbsent},
              {"subsampled", share.subsampling.skips_pixels()},
              {"masks", mask != kAbsent},
-             {"sums", sums.has_value()}}};
+             {"sums", sums.has_value()}},
+            {operands.terms[0].input, operands.terms[1].input, share.buffer, output,
+             sums ? sums->y : kAbsent}};
   }
 
   void launch(const Frame& frame, const Share& share) const {
     DenseConv conv = planned.conv;
     for (int i = 0; i < conv.term_count; ++i) {
-      conv.terms[i].input = frame.at(operands.terms[i].input);
-      conv.terms[i].weight = frame.at(operands.terms[i].weight);
+      place_term(frame, operands.terms[i].input, operands.terms[i].weight, conv.terms[i]);
     }
     conv.remainder = {frame.at(operands.remainder), frame.at<uint32_t>(operands.has_remainder)};
-    conv.output = frame.at(output);
+    conv.output = frame.at(output), conv.output_gap = frame.gap(output);
     DgradEpilogue epilogue{frame.at<Statistics>(operands.correction), frame.at(share.buffer),
                            share.subsampling, frame.at(mask)};
+    epilogue.gap = frame.gap(sums ? sums->y : share.buffer);
     if (sums) {
       epilogue.y = frame.at(sums->y), epilogue.partials = frame.at(sums->partials);
       epilogue.norm = sums->norm.at(frame);
@@ -93,7 +95,8 @@ void DenseDgrad::add_to(LayerDraft& draft, const DgradOperands& operands) const 
     step.output = draft.bytes("gathered", int64_t{2} * forward_.pixels() * forward_.channels);
     if (edge_.is_followed) work.subsampled = {step.output, subsampling};
   }
-  if (edge_.join_cycles) work.join = {draft.steps[kBackward].size(), step};
+  if (edge_.join_cycles)
+    work.join = {draft.steps[kBackward].size(), step, /*takes_subsampled=*/true};
   draft.add(kBackward, step({}));
 
   if (step.sums) draft.add(kBackward, merge_sums_step(*step.sums, step.sums->partials, partials));

@@ -7,10 +7,15 @@ namespace {
 
 using DepthwiseOperands = ConvOperands<DepthwiseConv>;
 
-const char* folding_obstacle(const LayerFacts& facts) {
-  if (facts.batch_statistics) return kUnknownStatistics;
-  if (facts.needs_grad) return kNeedsY;
+const char* depthwise_folding_obstacle(const LayerFacts& facts) {
+  if (const char* const obstacle = folding_obstacle(facts)) return obstacle;
   return facts.has_residual ? kAddsNoResidual : nullptr;
+}
+
+// Whether backward's kernel can form the gradient of y. It reads no SavedActivation and no slopes.
+bool forms_gradient(const LayerFacts& facts) {
+  return !facts.activates_residual() && !facts.has_slopes &&
+         facts.saved_by_passes() == SavedActivation::kNone;
 }
 
 // For the stored route.
@@ -39,11 +44,11 @@ Choice<DepthwiseConv> choice_for(const LayerSite& site, DepthwiseInput input) {
 }
 
 void add_backward(LayerDraft& draft, const StoredOperands& forward, double cycles) {
-  // Such a residual needs a SavedActivation, which the fused kernel does not read.
-  if (draft.site.facts.activates_residual())
+  if (!forms_gradient(draft.site.facts))
     return add_library_gradients(draft, draft.gradient_of_y(forward.output));
-  const BackwardOperands backward = draft.start_backward(forward.output);
+  BackwardOperands backward = draft.start_backward(draft.saved_y(forward.output));
   draft.gather_sums(backward);
+  if (backward.y == kAbsent) backward.y = backward.grad_output;  // The kernel loads one anyway.
   draft.residual_gradient();
   if (!draft.operands_need_grad()) return;
   StoredOperands conv = forward;
@@ -116,7 +121,7 @@ std::pair<double, double> pending_cycles(const LayerSite& site, Activation activ
 std::optional<LayerDraft> draft_on_pending(const LayerSite& site) {
   LayerDraft draft(site, "depthwise", stored_reason(site.facts));
   const Draft* const writer = draft.own_writer(site.layer.input, site.dense(site.input.shape));
-  if (!writer || !(writer->pending || writer->pre_activation) || site.facts.activates_residual())
+  if (!writer || !(writer->pending || writer->pre_activation) || !forms_gradient(site.facts))
     return std::nullopt;
   draft.decision.kept.erase("input");
   NormOperands norm;
@@ -139,7 +144,7 @@ std::optional<LayerDraft> draft_on_pending(const LayerSite& site) {
 std::optional<LayerDraft> draft_expanding(const LayerSite& site, const DepthwiseConv& plain) {
   LayerDraft draft(site, "depthwise", kFoldsReason);
   const Draft* const writer = draft.own_writer(site.layer.input, site.dense(site.input.shape));
-  if (!writer || !writer->expansion) return std::nullopt;
+  if (!writer || !writer->expansion || draft.needs_grad()) return std::nullopt;
   const Expansion expansion = *writer->expansion;
   const Extents narrow = draft.layout(expansion.input).shape;
   const auto planned = plan_expanding(plain, narrow[1], expansion.norm.activation, site.device());
@@ -173,6 +178,7 @@ void offer_expansion(LayerDraft& draft) {
   const ConvShape& shape = facts.shape;
   if (facts.needs_grad || facts.batch_statistics || facts.has_residual || facts.has_sample_scale)
     return;
+  if (!facts.is_2d || epilogue_obstacle(facts)) return;
   if (!facts.has_convolution || facts.groups != 1 || shape.padding_height + shape.padding_width)
     return;
   if (shape.kernel_height * shape.kernel_width * shape.stride_height * shape.stride_width > 1)
@@ -185,7 +191,7 @@ void offer_depthwise_routes(const LayerSite& site, Offers& offers) {
   if (const char* obstacle = depthwise_obstacle(facts)) return offers.rule_out(obstacle);
   const Choice<DepthwiseConv> depthwise = choice_for(site, DepthwiseInput::kWritten);
 
-  if (offers.wants(Route::kFolded, folding_obstacle(facts))) {
+  if (offers.wants(Route::kFolded, depthwise_folding_obstacle(facts))) {
     LayerDraft draft(site, "depthwise", kFoldsReason);
     const DepthwiseOperands conv{depthwise.conv, draft.input, draft.weight, draft.output};
     draft.add(kForward, {"eval",
@@ -195,6 +201,7 @@ void offer_depthwise_routes(const LayerSite& site, Offers& offers) {
                          [=, norm = draft.norm](const Frame& frame) {
                            launch_depthwise_eval(frame.stream, conv.at(frame), norm.at(frame));
                          }});
+    if (draft.needs_grad()) add_backward(draft, {conv}, 2 * depthwise.cycles);
     offers.offer(Route::kFolded, std::move(draft));
     if (auto other = draft_expanding(site, depthwise.conv))
       offers.offer(Route::kFolded, std::move(*other));

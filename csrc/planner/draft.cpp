@@ -9,6 +9,20 @@ Step copy_step(const View& from, const View& to, const DeviceFacts& device) {
   return {"copy", cycles, {from.buffer}, {to.buffer}, Copies{{from, to}}};
 }
 
+Step gather_step(Gather gather, const DeviceFacts& device) {
+  const Layout& target = gather.target.layout;
+  Step step{"gather", 0, {}, {gather.target.buffer}};
+  int64_t channels = target.shape[1];  // That it reads or writes.
+  for (const auto& [source, strand, is_in_place] : gather.terms) {
+    channels += is_in_place ? -strand.count : strand.count;
+    if (!is_in_place) step.reads.push_back(source.buffer);
+  }
+  step.cycles =
+      kSmallKernelCycles + memory_cycles(1.0 * target.bytes() / target.shape[1] * channels, device);
+  step.gapped = step.reads + step.writes, step.action = std::move(gather);
+  return step;
+}
+
 Step merge_sums_step(BackwardOperands sums, BufferId partials, int32_t count) {
   sums.y = sums.grad_output = kAbsent, sums.partials = partials;
   return {"merge_sums", kMergeSumsCycles, sums.reads(), sums.writes() + Buffers{sums.corrections},

@@ -12,7 +12,7 @@ class Draft;
 
 // The program so far.
 struct Outline {
-  const Graph& graph;
+  Graph graph;  // A value gets the channels that its writer pads it with.
   const Target& target;
   Program program;
   Buffers buffer_of;                                   // By ValueId.
@@ -71,6 +71,7 @@ class Draft {
   std::vector<Buffer> buffers;
   std::vector<Step> steps[kPasses];
   std::vector<std::pair<ValueId, BufferId>> gradients;  // A share may be `grad_output` itself.
+  std::vector<std::pair<ValueId, Strand>> strands;  // Shares that are channels of `grad_output`.
   std::vector<std::pair<BufferId, BufferId>> copies;
   Buffers aligned;
 
@@ -103,15 +104,22 @@ class Draft {
 // A node's draft, or why it has none.
 using Drafted = std::variant<Draft, const char*>;
 
-Drafted draft_node(const Outline& outline, const Layer& layer);    // planner/choose.cpp
-Drafted draft_node(const Outline& outline, const Pool& pool);      // planner/pool.cpp
-Drafted draft_node(const Outline& outline, const Mean& mean);      // planner/mean.cpp
-Drafted draft_node(const Outline& outline, const Excite& excite);  // planner/excite.cpp
+Drafted draft_node(const Outline& outline, const Layer& layer);        // planner/choose.cpp
+Drafted draft_node(const Outline& outline, const Pool& pool);          // planner/pool.cpp
+Drafted draft_node(const Outline& outline, const Mean& mean);          // planner/mean.cpp
+Drafted draft_node(const Outline& outline, const Excite& excite);      // planner/excite.cpp
+Drafted draft_node(const Outline& outline, const Concat& concat);      // planner/concat.cpp
+Drafted draft_node(const Outline& outline, const Upsample& upsample);  // planner/upsample.cpp
+
+// planner/concat.cpp: has each Concat read through the slices, and the concatenations that only it
+// shuffles. Those that nobody reads then are left with no pieces.
+void merge_concats(Graph& graph);
 
 // planner/pool.cpp: whether the pool would take an input that is pending behind a ReLU or ReLU6.
 bool takes_pending(const Pool& pool);
 
 Step copy_step(const View& from, const View& to, const DeviceFacts& device);
+Step gather_step(Gather gather, const DeviceFacts& device);
 // Finishes a Reduction's sums from so many partials for each channel.
 Step merge_sums_step(BackwardOperands sums, BufferId partials, int32_t count);
 

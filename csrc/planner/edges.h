@@ -76,6 +76,7 @@ struct Gating {
 struct Join {
   size_t step;
   std::function<Step(const Share&)> with;
+  bool takes_subsampled = false;
 };
 
 // What a node's dgrad can do besides, for the gradient of its input.

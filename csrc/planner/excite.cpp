@@ -6,8 +6,6 @@
 namespace fcb {
 namespace {
 
-Layout dense(const Layout& layout) { return Layout::dense(layout.dtype, layout.shape, true); }
-
 ExcitationParameters parameters_at(const Frame& frame, const Buffers& ids) {
   return {frame.at(ids[0]), frame.at(ids[1]), frame.at(ids[2]), frame.at(ids[3])};
 }
@@ -46,12 +44,13 @@ class ExciteDraft : public Draft {
         pass_cycles_(memory_cycles(image.bytes(), device()) + kSmallKernelCycles),
         own_{plan, outline.next_node(), kAbsent, room_for_state("state", plan)} {
     decision.route = "excitation";
-    const std::pair<const char*, ValueId> names[] = {{"reduce_weight", excite.reduce_weight},
-                                                     {"reduce_bias", excite.reduce_bias},
-                                                     {"expand_weight", excite.expand_weight},
-                                                     {"expand_bias", excite.expand_bias}};
-    for (const auto& [name, id] : names) {
-      const Layout layout = id == kAbsent ? Layout{} : dense(outline.graph.values[id].layout);
+    const std::tuple<const char*, ValueId, int64_t, int64_t> matrices[] = {
+        {"reduce_weight", excite.reduce_weight, plan.hidden_channels, plan.channels},
+        {"reduce_bias", excite.reduce_bias, plan.hidden_channels, 1},
+        {"expand_weight", excite.expand_weight, plan.channels, plan.hidden_channels},
+        {"expand_bias", excite.expand_bias, plan.channels, 1}};
+    for (const auto& [name, id, rows, columns] : matrices) {
+      const Layout layout = Layout::dense(plan.parameter_dtype, {rows, columns, 1, 1, 1}, true);
       keep(name, parameters_.emplace_back(conform(kForward, buffer_of(id), layout)));
       parameter_gradients_.push_back(gradient(id, layout));
     }
@@ -150,11 +149,8 @@ class ExciteDraft : public Draft {
 }  // namespace
 
 Drafted draft_node(const Outline& outline, const Excite& excite) {
-  const Layout image = dense(outline.graph.values[excite.input].layout);
+  const Layout image = outline.graph.values[excite.input].layout.padded();
   const Layout& first = outline.graph.values[excite.reduce_weight].layout;
-  if (image.shape[1] * element_bytes(image.dtype) % kVectorBytes != 0) {
-    return "a pixel is no whole number of vectors";
-  }
   if (image.bytes() / kVectorBytes >= kIndexLimit) return "the image is too large";
   const auto narrow = [](int64_t size) {
     return static_cast<int32_t>(std::min(size, kIndexLimit));

@@ -16,12 +16,26 @@ Tiles describe(const Sweep& sweep) {
 
 Layout floats(const Extents& shape) { return Layout::dense(DType::kFloat32, shape, false); }
 
+Step gradient_step(const BackwardOperands& backward, double pass_cycles) {
+  const bool remakes = backward.output != kAbsent, joins = backward.second_share != kAbsent;
+  const int passes =
+      2 + (backward.grad_y != kAbsent) + (backward.grad_residual != kAbsent) + remakes + joins;
+  return {"gradient",
+          passes * pass_cycles + kStartCycles,
+          backward.reads(),
+          backward.writes(),
+          [=](const Frame& frame) { launch_gradient(frame.stream, backward.at(frame)); },
+          {{"remakes", remakes}, {"joins", joins}},
+          backward.gapped()};
+}
+
 }  // namespace
 
 LayerDraft::LayerDraft(const LayerSite& site, const char* family, const char* reason,
                        Operands operands)
     : Draft(site.outline, site.layer.output, site.output()),
       site(site),
+      has_statistics(site.facts.needs_y()),
       update_{site.outline.next_node()} {
   const Layer& layer = site.layer;
   decision.family = family, decision.reason = reason;
@@ -42,13 +56,17 @@ LayerDraft::LayerDraft(const LayerSite& site, const char* family, const char* re
           vector(buffer_of(layer.running_mean)),
           vector(buffer_of(layer.running_var)),
           vector(buffer_of(layer.sample_scale))};
-  keep("input", input), keep("weight", weight);
+  slopes = vector(buffer_of(layer.slopes));
+  if (slopes.size == 1) slopes.stride = 0, slopes.size = ~0u;
+  if (layer.conv || has_statistics) keep("input", input);
+  keep("weight", weight), keep("slopes", slopes.buffer);
   keep("bn_weight", norm.bn_weight.buffer), keep("sample_scale", norm.sample_scale.buffer);
 }
 
 VectorOperand LayerDraft::vector(BufferId id) const {
-  return id == kAbsent ? VectorOperand{}
-                       : VectorOperand{id, layout(id).strides[0], layout(id).dtype};
+  if (id == kAbsent) return {};
+  const auto& [dtype, shape, strides] = layout(id);
+  return {id, strides[0], dtype, static_cast<uint32_t>(shape[0])};
 }
 
 // Of reading or writing a tensor of the output's size.
@@ -69,7 +87,17 @@ void LayerDraft::save_activation(SavedActivation kind, int64_t mask_bytes) {
   }
 }
 
-BufferId LayerDraft::room_for_y() { return needs_grad() ? tensor("y", site.output()) : output; }
+// A pass can write straight into a concatenation, which not every convolution can.
+BufferId LayerDraft::room_for_y() {
+  return has_statistics || (site.is_concatenated && !is_bare()) ? tensor("y", site.output())
+                                                                : output;
+}
+
+bool LayerDraft::is_bare() const {
+  const LayerFacts& facts = site.facts;
+  return !facts.normalizes && site.layer.bias == kAbsent && !facts.has_residual &&
+         facts.activation == Activation::kNone;
+}
 
 BufferId LayerDraft::room_for_moments(int32_t count) {
   if (!site.facts.batch_statistics) return kAbsent;
@@ -93,7 +121,7 @@ Buffers LayerDraft::make_statistics() {
 }
 
 void LayerDraft::find_statistics(BufferId moments, int32_t count) {
-  if (!site.facts.batch_statistics && !needs_grad()) return;
+  if (!site.facts.batch_statistics && !has_statistics) return;
   const int32_t channels = site.facts.shape.out_channels;
   const Buffers writes = make_statistics();
   if (!site.facts.batch_statistics) {  // The running statistics may move before backward.
@@ -134,11 +162,16 @@ void LayerDraft::gather_statistics(BufferId y) {
     return find_statistics(moments, sweep.partials());
   }
   const Buffers writes = make_statistics() + Buffers{moments};
-  add(kForward, {"statistics", cycles, norm.buffers() + Buffers{y}, writes,
+  add(kForward, {"statistics",
+                 cycles,
+                 norm.buffers() + Buffers{y},
+                 writes,
                  [=, norm = norm, update = update_](const Frame& frame) {
-                   launch_statistics(frame.stream, sweep, frame.at(y), frame.at<Moments>(moments),
-                                     norm.at(frame), update.at(frame));
-                 }});
+                   launch_statistics(frame.stream, sweep, frame.at(y), gap_of(frame, y, sweep),
+                                     frame.at<Moments>(moments), norm.at(frame), update.at(frame));
+                 },
+                 {},
+                 {y}});
 }
 
 Step LayerDraft::apply_step(BufferId y, const NormOperands& norm) const {
@@ -146,17 +179,22 @@ Step LayerDraft::apply_step(BufferId y, const NormOperands& norm) const {
   const bool after_activation = site.facts.has_residual && site.facts.residual_after_activation;
   return {"apply",
           (2 + site.facts.has_residual) * pass_cycles() + kStartCycles,
-          norm.buffers() + Buffers{y, residual},
+          norm.buffers() + Buffers{y, residual, slopes.buffer},
           {saved, output},
-          [=, residual = residual, kind = saved_kind, saved = saved,
+          [=, residual = residual, kind = saved_kind, saved = saved, slopes = slopes,
            output = output](const Frame& frame) {
-            launch_apply(frame.stream, {sweep, norm.at(frame), frame.at(y), frame.at(residual),
-                                        after_activation, kind, frame.at(saved), frame.at(output)});
+            const Gaps gaps{gap_of(frame, y, sweep), gap_of(frame, residual, sweep),
+                            gap_of(frame, output, sweep)};
+            launch_apply(frame.stream,
+                         {sweep, norm.at(frame), frame.at(y), frame.at(residual), after_activation,
+                          kind, frame.at(saved), frame.at(output), slopes.at(frame), gaps});
           },
-          describe(sweep)};
+          describe(sweep),
+          {y, residual, output}};
 }
 
 void LayerDraft::apply(BufferId y) {
+  if (y == output && is_bare()) return;
   add(kForward, apply_step(y, norm));
   if (!is_remakable()) return;
   remake = {apply_step(y, saved_norm())};
@@ -166,7 +204,9 @@ void LayerDraft::apply(BufferId y) {
 }
 
 bool LayerDraft::is_remakable() const {
-  return needs_grad() && !site.facts.has_residual && site.facts.activation != Activation::kNone;
+  const LayerFacts& facts = site.facts;
+  return has_statistics && !facts.has_residual && facts.activation != Activation::kNone &&
+         !facts.has_slopes;
 }
 
 bool LayerDraft::operands_need_grad() const {
@@ -192,7 +232,7 @@ BackwardOperands LayerDraft::start_backward(BufferId y) {
   // The count of all processes is on the device, and divides the sum of their corrections.
   backward.constants.inverse_count = facts.synchronized ? 1 : 1.0 / facts.values_per_channel();
   backward.constants.saved = saved_kind;
-  backward.norm = saved_norm();
+  backward.norm = saved_norm(), backward.slopes = slopes;
   backward.y = y, backward.grad_output = grad_output, backward.saved = saved;
   backward.corrections = room_for_sums(facts.shape.out_channels, 1);
   return backward;
@@ -202,25 +242,29 @@ BackwardOperands LayerDraft::with_vector_gradients(BackwardOperands backward) {
   backward.grad_bias = vector(gradient(site.layer.bias));
   backward.grad_bn_weight = vector(gradient(site.layer.bn_weight));
   backward.grad_bn_bias = vector(gradient(site.layer.bn_bias));
+  backward.grad_slopes = vector(gradient(site.layer.slopes));
   return backward;
 }
 
 bool LayerDraft::needs_sums() const {
   const Layer& layer = site.layer;
   return needs_grad(layer.bias) || needs_grad(layer.bn_weight) || needs_grad(layer.bn_bias) ||
-         (layer.batch_statistics && operands_need_grad());
+         needs_grad(layer.slopes) || (layer.batch_statistics && operands_need_grad());
 }
 
 void LayerDraft::gather_sums(const BackwardOperands& backward, BufferId g) {
   if (!needs_sums()) return;
   BackwardOperands sums = with_vector_gradients(backward);
   const double cycles = (2 + (g != kAbsent)) * pass_cycles() + 2 * kStartCycles;
-  if (steps[kBackward].empty() && saved_kind == SavedActivation::kNone &&
-      !site.facts.has_sample_scale) {
+  if (steps[kBackward].empty() && saved_kind == SavedActivation::kNone && has_statistics &&
+      !site.facts.has_sample_scale && !site.facts.has_slopes) {
     reduction = {cycles - kStartCycles};
     reduction->sums = sums;
   }
   sums.partials = room_for_sums(site.facts.shape.out_channels, site.sweep.partials());
+  if (sums.grad_slopes.buffer != kAbsent) {
+    sums.slope_partials = bytes("sums", layout(sums.partials).bytes() / 2);
+  }
   sums.grad_residual = g;
   const auto step_with = [=](const Share& share) -> Step {
     BackwardOperands own = sums;
@@ -230,9 +274,11 @@ void LayerDraft::gather_sums(const BackwardOperands& backward, BufferId g) {
             own.reads(),
             own.writes() + Buffers{own.corrections, own.partials},
             [=](const Frame& frame) { launch_sums(frame.stream, own.at(frame)); },
-            {{"joins", share.buffer != kAbsent}}};
+            {{"joins", share.buffer != kAbsent}},
+            own.gapped()};
   };
-  if (g != kAbsent) output_join = {steps[kBackward].size(), step_with};
+  if (g != kAbsent && saved_kind == SavedActivation::kMask)
+    output_join = {steps[kBackward].size(), step_with};
   add(kBackward, step_with({}));
   exchange_corrections(backward);
 }
@@ -270,22 +316,54 @@ BufferId LayerDraft::write_gradient(BackwardOperands backward, BufferId room) {
   if (operands_need_grad())
     backward.grad_y = room != kAbsent ? room : tensor("grad_y", site.output());
   if (backward.grad_y == kAbsent && backward.grad_residual == kAbsent) return kAbsent;
-  const auto step_with = [&](BufferId remade) -> Step {
-    backward.output = remade;
-    const int passes = 3 + (backward.grad_residual != kAbsent) + (remade != kAbsent);
-    return {"gradient",
-            passes * pass_cycles() + kStartCycles,
-            backward.reads(),
-            backward.writes(),
-            [=](const Frame& frame) { launch_gradient(frame.stream, backward.at(frame)); },
-            {{"remakes", remade != kAbsent}}};
-  };
-  add(kBackward, step_with(kAbsent));
-  if (remake && room == kAbsent) remake->on_the_way = step_with(output);
+  const double cycles = pass_cycles();
+  // With no convolution, this is the input's gradient.
+  const bool joins = !site.layer.conv && site.facts.channels_last && input_edge().join_cycles &&
+                     saved_kind != SavedActivation::kPreActivation;
+  if (joins) {
+    const auto with = [=](const Share& share) {
+      BackwardOperands own = backward;
+      own.second_share = share.buffer;
+      return gradient_step(own, cycles);
+    };
+    input_work.value = site.layer.input, input_work.join = {steps[kBackward].size(), with};
+  }
+  add(kBackward, gradient_step(backward, cycles));
+  if (remake && room == kAbsent && !joins) {
+    backward.output = output;
+    remake->on_the_way = gradient_step(backward, cycles);
+  }
   return backward.grad_y;
 }
 
+BufferId LayerDraft::saved_y(BufferId y) {
+  if (has_statistics) return y;
+  if (!site.facts.shows_derivative()) return kAbsent;
+  keep("pre_activation", output);
+  return output;
+}
+
+// Here g is the gradient of y too, so one pass at most does it all.
+BufferId LayerDraft::gradient_without_norm() {
+  const LayerFacts& facts = site.facts;
+  BackwardOperands backward = start_backward(saved_y(kAbsent));
+  if (saved_kind == SavedActivation::kMask) add_unmask(backward);
+  const bool activates = facts.activation != Activation::kNone;
+  const bool is_wanted = operands_need_grad() || needs_grad(site.layer.residual);
+  const BufferId g = activates && is_wanted ? tensor("g", site.output()) : kAbsent;
+  gather_sums(backward, g);
+  if (!needs_sums() && activates) {
+    backward.grad_residual = g, backward.corrections = kAbsent;
+    add(kBackward, gradient_step(backward, pass_cycles()));
+  }
+  if (needs_grad(site.layer.residual)) {
+    gradients.emplace_back(site.layer.residual, facts.activates_residual() ? g : grad_output);
+  }
+  return !operands_need_grad() ? kAbsent : activates ? g : grad_output;
+}
+
 BufferId LayerDraft::gradient_of_y(BufferId y) {
+  if (!has_statistics) return gradient_without_norm();
   BackwardOperands backward = start_backward(y);
   const BufferId g = residual_gradient();
   const bool masks = saved_kind == SavedActivation::kMask;
@@ -307,8 +385,8 @@ GradientOperands LayerDraft::weight_gradient(int64_t workspace_bytes, bool any_w
   const ValueId value = site.layer.conv->weight;
   if (!needs_grad(value)) return results;
   const Layout& wanted = gradient_layout(value);
-  const Layout written =
-      any_weight_strides ? wanted : Layout::dense(wanted.dtype, wanted.shape, true);
+  const bool fits = any_weight_strides && wanted.shape == site.weight.shape;
+  const Layout written = fits ? wanted : Layout::dense(wanted.dtype, site.weight.shape, true);
   results.weight = {gradient(value, written), 1, written.dtype};
   results.weight_strides = image_strides(written);
   return results;

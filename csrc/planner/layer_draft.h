@@ -16,12 +16,17 @@ struct LayerSite {
   // The operands as the thin family reads them: in their own strides, unless they need a copy.
   Layout input, weight;
   bool is_pooled = false;  // Its only reader is a max pool that will take its output pending.
+  bool is_concatenated = false;
 
   const DeviceFacts& device() const { return outline.target.device; }
   Layout dense(const Extents& shape) const {
     return Layout::dense(facts.dtype, shape, facts.channels_last);
   }
-  Layout output() const { return dense(outline.graph.values[layer.output].layout.shape); }
+  Layout output() const {
+    Extents shape = outline.graph.values[layer.output].layout.shape;
+    shape[1] = facts.shape.out_channels;
+    return dense(shape);
+  }
 };
 
 class LayerDraft : public Draft {
@@ -67,7 +72,9 @@ class LayerDraft : public Draft {
   BufferId residual_gradient();
   // The second pass. It returns y's gradient, which goes into `room` unless that is kAbsent.
   BufferId write_gradient(BackwardOperands backward, BufferId room = kAbsent);
-  // Both passes, for a route that has stored y.
+  // What the passes take for y, if the route has stored this one or none.
+  BufferId saved_y(BufferId y);
+  // Both passes, or what a layer without BatchNorm needs of them.
   BufferId gradient_of_y(BufferId y);
   // The results of our own dgrad and wgrad.
   BufferId input_gradient() { return gradient(site.layer.input, site.dense(site.input.shape)); }
@@ -81,14 +88,18 @@ class LayerDraft : public Draft {
   const LayerSite& site;
   BufferId input, weight = kAbsent, residual;
   NormOperands norm;
+  VectorOperand slopes;
+  bool has_statistics;  // For backward. Without BatchNorm, they only hold the bias.
   SavedActivation saved_kind = SavedActivation::kNone;
   BufferId saved = kAbsent;
 
  private:
   VectorOperand vector(BufferId id) const;
   double pass_cycles() const;
+  bool is_bare() const;  // The output is y.
   Buffers make_statistics();
   Step apply_step(BufferId y, const NormOperands& norm) const;
+  BufferId gradient_without_norm();
   void add_unmask(BackwardOperands backward);
 
   UpdateOperands update_;

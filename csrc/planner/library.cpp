@@ -48,7 +48,8 @@ class Library {
     const auto direct = plan_direct_depthwise(site_.facts, pass == kBackward, site_.device());
     if (!direct) return false;
     const Extents& shape = site_.weight.shape;
-    const Layout by_tap{DType::kFloat32, shape, {1, 1, 1, shape[4] * shape[0], shape[0]}};
+    const int64_t row = shape[4] * shape[0];
+    const Layout by_tap{DType::kFloat32, shape, {1, 1, shape[3] * row, row, shape[0]}};
     const BufferId weight = draft_.align(pass, draft_.weight, by_tap);
     draft_.add(pass, {pass == kForward ? "direct_fprop" : "direct_dgrad",
                       direct->cycles,
@@ -61,7 +62,13 @@ class Library {
     return true;
   }
 
+  // A transposed convolution is the dgrad of the plain one from its output to its input.
   void add(ConvPass pass, double cycles, BufferId input, BufferId weight, BufferId output) {
+    const PassId when = pass == ConvPass::kFprop ? kForward : kBackward;
+    if (site_.layer.conv->is_transposed) {
+      std::swap(input, output);
+      if (pass != ConvPass::kWgrad) pass = when == kForward ? ConvPass::kDgrad : ConvPass::kFprop;
+    }
     Axes axes = site_.layer.conv->axes;
     for (Axis& axis : axes) axis.pad_after = axis.pad_before;
     const auto dense = [&](BufferId id) { return site_.dense(draft_.layout(id).shape); };
@@ -70,11 +77,11 @@ class Library {
     const BufferId workspace = draft_.bytes("workspace", 0);  // The engine will say how much.
     const LibraryConv action{conv, input, weight, output, workspace};
     if (pass == ConvPass::kFprop) {
-      draft_.add(kForward, {"fprop", cycles, {input, weight}, {output, workspace}, action});
+      draft_.add(when, {"fprop", cycles, {input, weight}, {output, workspace}, action});
     } else if (pass == ConvPass::kDgrad) {
-      draft_.add(kBackward, {"dgrad", cycles, {output, weight}, {input, workspace}, action});
+      draft_.add(when, {"dgrad", cycles, {output, weight}, {input, workspace}, action});
     } else {
-      draft_.add(kBackward, {"wgrad", cycles, {output, input}, {weight, workspace}, action});
+      draft_.add(when, {"wgrad", cycles, {output, input}, {weight, workspace}, action});
     }
   }
 

@@ -61,9 +61,10 @@ double library_dgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) 
 // which pays for copying input and output unless the padding is large or the tensors are small.
 int32_t padded_group_channels(const LayerFacts& layer) {
   const ConvShape& shape = layer.shape;
-  if (!layer.has_convolution || layer.groups == 1 || layer.dtype == DType::kFloat32 ||
-      !layer.channels_last || shape.in_channels != shape.out_channels ||
-      shape.kernel_height * shape.kernel_width == 1 || layer.output_bytes() < (4 << 20)) {
+  if (!layer.has_convolution || !layer.is_2d || layer.groups == 1 ||
+      layer.dtype == DType::kFloat32 || !layer.channels_last ||
+      shape.in_channels != shape.out_channels || shape.kernel_height * shape.kernel_width == 1 ||
+      layer.output_bytes() < (4 << 20)) {
     return 0;
   }
   const int64_t channels = shape.in_channels / layer.groups;

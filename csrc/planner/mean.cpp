@@ -8,20 +8,18 @@ namespace fcb {
 
 Drafted draft_node(const Outline& outline, const Mean& mean) {
   const DeviceFacts& device = outline.target.device;
-  const Layout& given = outline.graph.values[mean.input].layout;
-  const Layout in = Layout::dense(given.dtype, given.shape, true);
+  const Layout in = outline.graph.values[mean.input].layout.padded();
   const int64_t batch = in.shape[0], pixel_bytes = in.shape[1] * element_bytes(in.dtype);
-  if (pixel_bytes % kVectorBytes != 0) return "a pixel is no whole number of vectors";
   if (in.bytes() / kVectorBytes >= kIndexLimit) return "the image is too large";
 
   // Narrower tiles fill the GPU, down to a sector.
   constexpr int64_t kLeastWidth = kSectorBytes / kVectorBytes, kMostBlockBytes = 256 << 10;
   const int64_t vectors = pixel_bytes / kVectorBytes;
   const int64_t filling = batch * vectors / device.multiprocessors / kLeastWidth * kLeastWidth;
-  const ImageMean plan{
-      in.dtype, static_cast<int32_t>(batch), static_cast<int32_t>(in.shape[3] * in.shape[4]),
-      ChannelTiles::of(vectors,
-                       std::clamp<int64_t>(filling, kLeastWidth, ChannelTiles::kMaxWidth))};
+  const ImageMean plan{in.dtype, static_cast<int32_t>(batch),
+                       static_cast<int32_t>(in.shape[2] * in.shape[3] * in.shape[4]),
+                       ChannelTiles::of(vectors, std::clamp<int64_t>(filling, kLeastWidth,
+                                                                     ChannelTiles::kMaxWidth))};
   const int64_t blocks = batch * plan.tiles.count;
   if (2 * blocks < device.multiprocessors && in.bytes() / blocks > kMostBlockBytes) {
     return "the images are few and large, so PyTorch's sum is faster";

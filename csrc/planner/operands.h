@@ -10,8 +10,9 @@ struct VectorOperand {
   BufferId buffer = kAbsent;
   int64_t stride = 1;
   DType dtype = DType::kFloat32;
+  uint32_t size = ~0u;
 
-  Tensor1d at(const Frame& frame) const { return {frame.at(buffer), stride, dtype}; }
+  Tensor1d at(const Frame& frame) const { return {frame.at(buffer), stride, dtype, size}; }
 };
 
 struct NormOperands {
@@ -52,6 +53,11 @@ struct UpdateOperands {
   }
 };
 
+// In vectors, as a sweep counts it.
+inline uint32_t gap_of(const Frame& frame, BufferId id, const Sweep& sweep) {
+  return frame.gap(id) * element_bytes(sweep.dtype) / kVectorBytes;
+}
+
 // A step sets only the results that it writes, so that no buffer lives longer than it must.
 struct BackwardOperands {
   Backward constants;
@@ -61,15 +67,25 @@ struct BackwardOperands {
   BufferId corrections = kAbsent, partials = kAbsent;
   BufferId grad_y = kAbsent, grad_residual = kAbsent, output = kAbsent;
   VectorOperand grad_bias, grad_bn_weight, grad_bn_bias;
+  VectorOperand slopes, grad_slopes;
+  BufferId slope_partials = kAbsent;
 
   Buffers reads() const {
-    return norm.buffers() +
-           Buffers{y, grad_output, second_share, gates, saved, corrections, partials};
+    return norm.buffers() + Buffers{y,     grad_output, second_share, gates,
+                                    saved, corrections, partials,     slopes.buffer};
   }
   Buffers writes() const {
-    return {grad_y,           grad_residual,         output,
-            grad_bias.buffer, grad_bn_weight.buffer, grad_bn_bias.buffer};
+    return {grad_y,
+            grad_residual,
+            output,
+            grad_bias.buffer,
+            grad_bn_weight.buffer,
+            grad_bn_bias.buffer,
+            grad_slopes.buffer,
+            slope_partials};
   }
+  // For the passes.
+  Buffers gapped() const { return {y, grad_output, second_share}; }
 
   Backward at(const Frame& frame) const {
     Backward backward = constants;
@@ -83,6 +99,11 @@ struct BackwardOperands {
     backward.grad_bias = grad_bias.at(frame);
     backward.grad_bn_weight = grad_bn_weight.at(frame);
     backward.grad_bn_bias = grad_bn_bias.at(frame);
+    backward.slopes = slopes.at(frame), backward.grad_slopes = grad_slopes.at(frame);
+    backward.slope_partials = frame.at(slope_partials);
+    backward.gaps.y = gap_of(frame, y, constants.sweep);
+    backward.gaps.grad_output = gap_of(frame, grad_output, constants.sweep);
+    backward.gaps.second_share = gap_of(frame, second_share, constants.sweep);
     return backward;
   }
 };
@@ -99,16 +120,25 @@ struct GradientOperands {
   }
 };
 
+inline void place_term(const Frame& frame, BufferId input, BufferId weight, DenseConv::Term& term) {
+  term.input = frame.at(input), term.patches.gap = frame.gap(input), term.weight = frame.at(weight);
+}
+
 // Of a ThinConv, a DepthwiseConv or a DenseConv.
 template <class Planned>
 struct ConvOperands {
   Planned conv;
   BufferId input, weight, output;
 
+  Buffers gapped() const {
+    return std::is_same_v<Planned, DenseConv> ? Buffers{input, output} : Buffers{};
+  }
+
   Planned at(const Frame& frame) const {
     Planned placed = conv;
     if constexpr (std::is_same_v<Planned, DenseConv>) {
-      placed.terms[0].input = frame.at(input), placed.terms[0].weight = frame.at(weight);
+      place_term(frame, input, weight, placed.terms[0]);
+      placed.output_gap = frame.gap(output);
     } else {
       placed.input = frame.at(input), placed.weight = frame.at(weight);
     }

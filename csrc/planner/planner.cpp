@@ -6,6 +6,7 @@
 #include "planner/batching.h"
 #include "planner/draft.h"
 #include "planner/gradients.h"
+#include "planner/nesting.h"
 #include "planner/pruning.h"
 #include "planner/remaking.h"
 #include "program/buffers.h"
@@ -23,10 +24,7 @@ void find_readers(Outline& outline) {
   const Graph& graph = outline.graph;
   outline.readers.resize(graph.values.size()), outline.writers.resize(graph.values.size());
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
-    const Node& node = graph.nodes[index];
-    std::visit([&](const auto& each) { outline.readers[each.input].push_back(index); }, node);
-    const auto* const layer = std::get_if<Layer>(&node);
-    if (layer && layer->residual != kAbsent) outline.readers[layer->residual].push_back(index);
+    for (const ValueId id : images_of(graph.nodes[index])) outline.readers[id].push_back(index);
   }
 }
 
@@ -44,7 +42,12 @@ void add_arguments(Outline& outline) {
 // Leaves in the draft only what backward takes later.
 void accept(Outline& outline, Draft& draft, int32_t node) {
   Program& program = outline.program;
-  const Layout& wanted = outline.graph.values[draft.value].layout;
+  auto& [wanted, gradient] = outline.graph.values[draft.value];
+  const Layout written = draft.layout(draft.output);
+  if (draft.value != outline.graph.output() && written.shape != wanted.shape) {
+    wanted = written;
+    if (gradient) gradient = written;
+  }
   outline.buffer_of[draft.value] = draft.conform(kForward, draft.output, wanted);
   outline.writers[draft.value] = &draft;
   outline.copies.insert(draft.copies.begin(), draft.copies.end());
@@ -93,10 +96,12 @@ void repeat_reorderings(Outline& outline) {
 
 }  // namespace
 
-std::variant<Program, Obstacle> plan(const Graph& graph, const Target& target) {
-  Outline outline{
-      graph, target, {target.device, target.has_red_zones}, Buffers(graph.values.size(), kAbsent)};
+std::variant<Program, Obstacle> plan(Graph given, const Target& target) {
+  merge_concats(given);
+  Outline outline{std::move(given), target, {target.device, target.has_red_zones}};
+  const Graph& graph = outline.graph;
   Program& program = outline.program;
+  outline.buffer_of.resize(graph.values.size(), kAbsent);
   find_readers(outline);
   add_arguments(outline);
   std::vector<Draft> drafts;
@@ -116,6 +121,7 @@ std::variant<Program, Obstacle> plan(const Graph& graph, const Target& target) {
   drop_unread_steps(program);
   remake_values(program, drafts, target.forced.has_value());
   repeat_reorderings(outline);
+  nest_buffers(program);
   batch_parameter_copies(program);
   lay_out_saved(program, graph.arguments);
   for (const PassId pass : {kBackward, kUnmask}) {

@@ -20,6 +20,6 @@ struct Obstacle {
   const char* reason;
 };
 
-std::variant<Program, Obstacle> plan(const Graph& graph, const Target& target);
+std::variant<Program, Obstacle> plan(Graph graph, const Target& target);
 
 }  // namespace fcb

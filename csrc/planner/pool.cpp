@@ -13,7 +13,6 @@ std::variant<Windows, const char*> plan_windows(const Pool& pool, const Layout& 
   constexpr int64_t kLargestKernel = 15;  // A byte names a tap.
   constexpr int64_t kLargestStride = 64;  // A thread of backward writes its square.
   const int64_t pixel_bytes = in.shape[1] * element_bytes(in.dtype);
-  if (pixel_bytes % kVectorBytes != 0) return "a pixel is no whole number of vectors";
   const int64_t vectors = pixel_bytes / kVectorBytes;
   if (std::max(in.bytes(), out.bytes()) / kVectorBytes >= kIndexLimit)
     return "the image is too large";
@@ -23,8 +22,7 @@ std::variant<Windows, const char*> plan_windows(const Pool& pool, const Layout& 
   for (const int axis : {1, 2}) {
     const Axis& window = pool.axes[axis];
     const int64_t size = in.shape[2 + axis];
-    if (window.kernel > std::min(kLargestKernel, size) ||
-        window.stride > std::min(kLargestStride, size)) {
+    if (window.kernel > kLargestKernel || window.stride > std::min(kLargestStride, size)) {
       return "the window or its stride is too large";
     }
     Windows::Axis& planned = *(axis == 1 ? &plan.height : &plan.width);
@@ -132,11 +130,8 @@ bool takes_pending(const Pool& pool) {
 }
 
 Drafted draft_node(const Outline& outline, const Pool& pool) {
-  const auto dense = [&](ValueId value) {
-    const Layout& layout = outline.graph.values[value].layout;
-    return Layout::dense(layout.dtype, layout.shape, true);
-  };
-  const Layout in = dense(pool.input), out = dense(pool.output);
+  const Layout in = outline.graph.values[pool.input].layout.padded();
+  const Layout out = outline.graph.values[pool.output].layout.padded();
   const auto planned = plan_windows(pool, in, out, outline.target.device);
   if (const auto* const reason = std::get_if<const char*>(&planned)) return *reason;
   const Windows plan = std::get<Windows>(planned);

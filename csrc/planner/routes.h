@@ -49,22 +49,32 @@ void offer_expansion(LayerDraft& draft);
 
 constexpr const char* kFoldsReason = "the statistics are known, so one kernel does it all";
 constexpr const char* kUnknownStatistics = "batch statistics are not known before the convolution";
-constexpr const char* kNeedsY = "backward needs y";
 constexpr const char* kAddsNoResidual = "these kernels add no residual in their epilogue";
+
+// What keeps every family from doing all of a layer in its convolution's epilogue.
+inline const char* epilogue_obstacle(const LayerFacts& facts) {
+  return facts.has_slopes ? "only the passes take a slope for each channel" : nullptr;
+}
+
+// The same for the families that do not convolve again in backward.
+inline const char* folding_obstacle(const LayerFacts& facts) {
+  if (facts.batch_statistics) return kUnknownStatistics;
+  if (facts.needs_y() || facts.saved_by_passes() != SavedActivation::kNone)
+    return "backward needs y";
+  return epilogue_obstacle(facts);
+}
 
 inline const char* stored_reason(const LayerFacts& facts) {
   return facts.batch_statistics ? "our convolution gathers the statistics as it writes y"
                                 : "our convolution, then one pass";
 }
 
-// For a route whose last step is `apply`. A residual that went into the activation may be
-// overwritten before backward, so it is not kept.
+// For a route whose last step is `apply`.
 inline void save_for_passes(LayerDraft& draft) {
-  const LayerSite& site = draft.site;
-  if (!draft.needs_grad() || !site.facts.activates_residual()) return;
-  const bool masks = site.facts.activation <= Activation::kLeakyRelu;
-  draft.save_activation(masks ? SavedActivation::kMask : SavedActivation::kPreActivation,
-                        int64_t{site.sweep.steps} * site.sweep.blocks() * Sweep::kThreads);
+  const Sweep& sweep = draft.site.sweep;
+  const SavedActivation kind = draft.site.facts.saved_by_passes();
+  if (kind == SavedActivation::kNone) return;
+  draft.save_activation(kind, int64_t{sweep.steps} * sweep.blocks() * Sweep::kThreads);
 }
 
 // The forward of the stored route, on the thin or the dense family. It returns y.
@@ -81,7 +91,8 @@ BufferId add_stored_forward(LayerDraft& draft, const Choice<Planned>& choice, in
                        [=](const Frame& frame) {
                          kLaunchStore(frame.stream, conv.at(frame), frame.at<Moments>(moments));
                        },
-                       std::move(tiles)});
+                       std::move(tiles),
+                       conv.gapped()});
   draft.find_statistics(moments, partials);
   draft.apply(y);
   return y;

@@ -71,6 +71,7 @@ LayerDraft draft_unstored(const LayerSite& site, const ThinChoice& fprop, const 
                           const std::optional<ThinConv>& fused, const char* reason) {
   LayerDraft draft(site, "thin", reason, LayerDraft::Operands::kAnyStrides);
   const bool merges = site.facts.batch_statistics;
+  draft.has_statistics = draft.needs_grad() && (fused || folding_obstacle(site.facts));
   const int32_t partials = stats.conv.tiling.partials();
   const BufferId moments = draft.room_for_moments(partials);
   if (merges) {
@@ -102,8 +103,10 @@ LayerDraft draft_unstored(const LayerSite& site, const ThinChoice& fprop, const 
   if (draft.is_remakable()) draft.remake = {eval_with(draft.saved_norm(), false)};
   if (fused) {
     add_fused_backward(draft, *fused, fprop.cycles);
-  } else {
+  } else if (draft.has_statistics) {
     add_recomputing_backward(draft, fprop);
+  } else {
+    add_library_gradients(draft, draft.gradient_of_y(kAbsent));
   }
   return draft;
 }
@@ -119,12 +122,12 @@ void offer_thin_routes(const LayerSite& site, Offers& offers) {
 
   const bool may_fuse = facts.needs_grad && !facts.input_needs_grad;
   const auto fused = may_fuse ? plan_thin_backward(facts, site.device()) : std::nullopt;
-  const char* const of_residual = facts.has_residual ? kAddsNoResidual : nullptr;
-  if (offers.wants(Route::kFolded, facts.batch_statistics ? kUnknownStatistics : of_residual)) {
+  const char* const of_epilogue = facts.has_residual ? kAddsNoResidual : epilogue_obstacle(facts);
+  if (offers.wants(Route::kFolded, facts.batch_statistics ? kUnknownStatistics : of_epilogue)) {
     offers.offer(Route::kFolded, draft_unstored(site, *fprop, *stats, fused, kFoldsReason));
   }
-  if (offers.wants(Route::kRecomputed, of_residual || facts.batch_statistics
-                                           ? of_residual
+  if (offers.wants(Route::kRecomputed, of_epilogue || facts.batch_statistics
+                                           ? of_epilogue
                                            : "running statistics need no pass to gather them")) {
     const char* const reason = "thin input: a second convolution costs less than storing the first";
     // Without backward, a near tie goes to the route that never rounds y.

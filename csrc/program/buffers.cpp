@@ -68,7 +68,7 @@ void lay_out_saved(Program& program, int32_t arguments) {
     }
   }
   for (const Decision& decision : program.decisions) {
-    for (const auto& [name, id] : decision.kept) in_backward[id] = true;
+    for (const auto& [name, id] : decision.kept) in_backward[program.locate(id).holder] = true;
   }
   for (BufferId id = 0; id < static_cast<BufferId>(program.buffers.size()); ++id) {
     Buffer& buffer = program.buffers[id];
@@ -105,8 +105,11 @@ Placement place_buffers(const Program& program, const Pass& pass,
       placement.red_zones.push_back({place.base, place.offset + bytes[id]});
     }
   }
-  for (BufferId id = 0; id < count; ++id)
-    placement.places[id] = placement.places[program.resolve(id)];
+  for (BufferId id = 0; id < count; ++id) {
+    const auto [holder, offset, gap] = program.locate(id);
+    const Place whole = placement.places[holder];
+    placement.places[id] = {whole.base, whole.offset + offset, static_cast<int32_t>(gap)};
+  }
   return placement;
 }
 

@@ -12,6 +12,7 @@ namespace fcb {
 struct Place {
   int32_t base = kAbsent;
   int64_t offset = 0;
+  int32_t gap = 0;  // As in Program::Location.
 };
 
 class Frame {
@@ -32,6 +33,8 @@ class Frame {
     }
     return reinterpret_cast<T*>(bases_[places_[id].base] + places_[id].offset);
   }
+
+  int32_t gap(BufferId id) const { return id == kAbsent ? 0 : places_[id].gap; }
 
  private:
   static bool has(const Buffers& ids, BufferId id) {

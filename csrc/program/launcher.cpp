@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "ops/convert.h"
+#include "ops/gather.h"
 
 namespace fcb {
 namespace {
@@ -28,6 +29,32 @@ void launch_copies(const Frame& frame, const Copies& copies) {
     conversions.push_back({from.layout, to.layout, frame.at(from.buffer), frame.at(to.buffer)});
   }
   launch_conversions(frame.stream, conversions);
+}
+
+// A row is a pixel, or in NCHW a sample, whose channels are then runs of columns.
+void launch_gather(const Frame& frame, const Gather& gather) {
+  const Layout& target = gather.target.layout;
+  const int64_t pixels = target.elements() / target.shape[1];
+  const int32_t run = gather.channels_last ? 1 : pixels / target.shape[0];
+  const auto pitch = [&](const View& view) -> int32_t {
+    return view.layout.shape[1] * run + frame.gap(view.buffer);
+  };
+  Gathering params{target.dtype, frame.at(gather.target.buffer)};
+  params.rows = pixels / run, params.pitch = pitch(gather.target),
+  params.end = target.shape[1] * run;
+  for (const auto& [source, strand, is_in_place] : gather.terms) {
+    Gathering::Term& term = params.terms[params.term_count++];
+    term.source = is_in_place ? nullptr : frame.at(source.buffer), term.pitch = pitch(source);
+    term.source_first = strand.source_first * run, term.source_step = strand.source_step;
+    term.first = strand.first * run, term.step = Divisor(strand.step),
+    term.count = strand.count * run;
+    if (is_in_place && term.first == params.begin) params.begin += term.count;
+  }
+  for (int i = params.term_count - 1; i >= 0; --i) {
+    const Gathering::Term& term = params.terms[i];
+    if (!term.source && term.first + term.count == params.end) params.end = term.first;
+  }
+  launch_gather(frame.stream, params);
 }
 
 }  // namespace
@@ -128,6 +155,8 @@ bool Launcher::launch(int32_t begin, int32_t end, const Stream& stream, const Ca
       (*kernels)(frame);
     } else if (const auto* const copies = std::get_if<Copies>(&step.action)) {
       launch_copies(frame, *copies);
+    } else if (const auto* const gather = std::get_if<Gather>(&step.action)) {
+      launch_gather(frame, *gather);
     } else if (const auto* const library = std::get_if<LibraryConv>(&step.action)) {
       const auto& [conv, input, weight, output, workspace] = *library;
       if (engines_[index] && engines_[index]->launch(stream, frame.at(input), frame.at(weight),

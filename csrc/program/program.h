@@ -31,6 +31,9 @@ struct Buffer {
   Home home = Home::kScratch;
   int64_t offset = 0;          // In the saved arena.
   BufferId same_as = kAbsent;  // It turned out to be this one.
+  // It lies inside this one, as the channels from `first_channel` on. Both are channels_last.
+  BufferId part_of = kAbsent;
+  int64_t first_channel = 0;
   bool needs_alignment = false;
   bool is_made_again = false;  // By each pass that reads it, so it is never saved.
   bool is_parameter = false;   // Or a parameter's gradient. Its address seldom changes.
@@ -42,14 +45,34 @@ struct View {
   Layout layout;
 };
 
+// So many channels, evenly spaced in a source and in a target.
+struct Strand {
+  int64_t source_first, source_step, first, step, count;
+
+  Strand reversed() const { return {first, step, source_first, source_step, count}; }
+  int64_t last() const { return first + (count - 1) * step; }
+};
+
 class Frame;
 
-// The four kinds of step.
+// The kinds of step.
 using Launch = std::function<void(const Frame&)>;
 struct Copy {
   View from, to;
 };
 using Copies = std::vector<Copy>;
+// Each channel of the target is the sum of what the terms send to it. All are dense, in one format.
+struct Gather {
+  struct Term {
+    View source;
+    Strand strand;
+    bool is_in_place = false;  // The source has become a part of the target.
+  };
+
+  View target;
+  bool channels_last;
+  std::vector<Term> terms;
+};
 struct LibraryConv {
   CudnnConv conv;
   BufferId input, weight, output, workspace;
@@ -64,8 +87,9 @@ struct Step {
   const char* name;
   double cycles;
   Buffers reads, writes;  // All that it touches. They may hold kAbsent.
-  std::variant<Launch, Copies, LibraryConv, AllReduce> action;
-  Tiles tiles = {};  // For people and tests.
+  std::variant<Launch, Copies, Gather, LibraryConv, AllReduce> action;
+  Tiles tiles = {};     // For people and tests.
+  Buffers gapped = {};  // Those that may be parts of others. It asks the frame for their gaps.
   int32_t node = 0;
 };
 
@@ -109,12 +133,27 @@ struct Program {
     return id;
   }
 
-  // Calls `visit` with each buffer that the step touches.
+  struct Location {
+    BufferId holder;  // It is no part of another.
+    int64_t offset;   // In bytes.
+    int64_t gap;      // The holder's elements between two of the buffer's pixels.
+  };
+
+  Location locate(BufferId id) const {
+    const Layout& own = buffers[id = resolve(id)].layout;
+    int64_t first = 0;
+    for (; buffers[id].part_of != kAbsent; id = buffers[id].part_of) {
+      first += buffers[id].first_channel;
+    }
+    return {id, first * element_bytes(own.dtype), buffers[id].layout.shape[1] - own.shape[1]};
+  }
+
+  // Calls `visit` with the holder of each buffer that the step touches.
   template <class Visit>
   void for_each_buffer(const Step& step, Visit visit) const {
     for (const Buffers* ids : {&step.reads, &step.writes}) {
       for (const BufferId id : *ids) {
-        if (id != kAbsent) visit(resolve(id));
+        if (id != kAbsent) visit(locate(id).holder);
       }
     }
   }

@@ -38,16 +38,22 @@ class Reader {
     graph_.arguments = graph_.values.size();
     for (const py::handle node : graph.attr("nodes")) {
       const auto kind = py::type::of(node).attr("__name__").cast<std::string>();
-      graph_.nodes.push_back(kind == "Layer"  ? Node(layer(node))
-                             : kind == "Pool" ? Node(pool(node))
-                             : kind == "Mean" ? Node(mean(node))
-                                              : Node(excite(node)));
+      graph_.nodes.push_back(read(kind, node));
     }
   }
 
   Graph graph() && { return std::move(graph_); }
 
  private:
+  Node read(const std::string& kind, py::handle node) {
+    if (kind == "Layer") return layer(node);
+    if (kind == "Pool") return pool(node);
+    if (kind == "Mean") return mean(node);
+    if (kind == "Concat") return concat(node);
+    if (kind == "Upsample") return upsample(node);
+    return excite(node);
+  }
+
   // Python's numbers for the values may have gaps. Ours have none.
   ValueId define(py::handle id) {
     const py::object value = values_[id], gradient = value.attr("gradient");
@@ -67,14 +73,16 @@ class Reader {
 
   Conv conv(py::handle node) const {
     const ValueId weight = use(node, "weight");
-    const auto [stride, padding, dilation, groups, extra] =
-        node.attr("geometry").cast<std::tuple<Pair, Pair, Pair, int64_t, Pair>>();
+    using Sizes = std::vector<int64_t>;
+    const auto [stride, padding, dilation, groups, extra, is_transposed] =
+        node.attr("geometry").cast<std::tuple<Sizes, Sizes, Sizes, int64_t, Sizes, bool>>();
     Axes axes{};
-    for (const int i : {0, 1}) {
-      axes[1 + i] = {graph_.values[weight].layout.shape[3 + i], stride[i], dilation[i], padding[i],
-                     padding[i] + extra[i]};
+    for (size_t i = 0; i < stride.size(); ++i) {
+      const size_t axis = kAxes - stride.size() + i;
+      axes.at(axis) = {graph_.values[weight].layout.shape.at(2 + axis), stride[i], dilation.at(i),
+                       padding.at(i), padding.at(i) + extra.at(i)};
     }
-    return {weight, axes, groups};
+    return {weight, axes, groups, is_transposed};
   }
 
   Layer layer(py::handle node) {
@@ -90,6 +98,8 @@ class Reader {
             use(node, "running_var"),
             use(node, "num_batches_tracked"),
             use(node, "sample_scale"),
+            use(node, "slopes"),
+            node.attr("normalizes").cast<bool>(),
             node.attr("channels_last").cast<bool>(),
             node.attr("training").cast<bool>(),
             rank,
@@ -114,6 +124,23 @@ class Reader {
   }
 
   Mean mean(py::handle node) { return {use(node, "input"), define(node.attr("output"))}; }
+
+  Concat concat(py::handle node) {
+    std::vector<Concat::Piece> pieces;
+    for (const py::handle piece : node.attr("pieces")) {
+      pieces.push_back({use(piece, "value"), piece.attr("first").cast<int64_t>(),
+                        piece.attr("channels").cast<int64_t>()});
+    }
+    return {pieces, define(node.attr("output")), node.attr("groups").cast<int64_t>(),
+            node.attr("channels_last").cast<bool>()};
+  }
+
+  Upsample upsample(py::handle node) {
+    constexpr std::array kNames{"nearest", "linear", "linear_from_corners"};
+    return {use(node, "input"), define(node.attr("output")),
+            named<Interpolation>(kNames, node.attr("interpolation").cast<std::string>()),
+            node.attr("factors").cast<std::array<double, 2>>()};
+  }
 
   Excite excite(py::handle node) {
     return {use(node, "input"),         define(node.attr("output")),

@@ -9,8 +9,8 @@ namespace fcb {
 
 // In the order of the enums.
 inline constexpr std::array kDTypeNames{"float32", "float16", "bfloat16"};
-inline constexpr std::array kActivationNames{"none", "relu",      "relu6", "leaky_relu",
-                                             "silu", "hardswish", "gelu",  "gelu_tanh"};
+inline constexpr std::array kActivationNames{"none",      "relu", "relu6",     "leaky_relu", "silu",
+                                             "hardswish", "gelu", "gelu_tanh", "mish",       "elu"};
 static_assert(kActivationNames.size() == static_cast<size_t>(Activation::kCount));
 
 template <class Enum, size_t kCount>

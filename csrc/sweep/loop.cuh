@@ -12,6 +12,9 @@
 // A sweep is ragged if some vectors reach past a plane or the tensor; their other lanes are masked.
 // That, and other rare needs of a pass, are compiled into its general variant only.
 //
+// Where a row is a pixel, a tensor may be some channels of a wider one. Then a `gap` of so many
+// vectors follows each of its rows.
+//
 // Most passes load through a ring in shared memory that is private to each thread and needs no
 // barrier: several vectors are always in flight, at no cost in registers. The loop is short of
 // issue slots before it is short of bandwidth, which is why it counts in 32-bit vector indices.
@@ -33,13 +36,14 @@ struct Span {
   int first, last;
   int in_tensor;  // Lanes before the tensor's end.
   int step;
-  int slot;  // Of the rings.
+  int slot;      // Of the rings.
+  uint32_t row;  // In a sweep by columns.
 
   __device__ bool whole() const { return first == 0 && last == kLanes<T>; }
   __device__ bool has(int lane) const { return lane >= first && lane < last; }
 
-  __device__ void store(void* tensor, const float (&values)[kLanes<T>]) const {
-    uint4* address = static_cast<uint4*>(tensor) + vector;
+  __device__ void store(void* tensor, const float (&values)[kLanes<T>], uint32_t gap = 0) const {
+    uint4* address = static_cast<uint4*>(tensor) + (vector + row * gap);
     if (whole()) {
       *address = pack<T>(values);
       return;
@@ -58,9 +62,9 @@ struct Ring {
   uint4 slots[kRingDepth][Sweep::kThreads];
 
   template <class T>
-  __device__ void fetch(const void* tensor, const Span<T>& span) {
+  __device__ void fetch(const void* tensor, const Span<T>& span, uint32_t gap = 0) {
     uint4* slot = &slots[span.slot][threadIdx.x];
-    const uint4* address = static_cast<const uint4*>(tensor) + span.vector;
+    const uint4* address = static_cast<const uint4*>(tensor) + (span.vector + span.row * gap);
     if (span.in_tensor == kLanes<T>) {
       copy_vector_async(slot, address);
       return;
@@ -202,7 +206,7 @@ class Sweeper {
     __device__ __forceinline__ Span<T> take(Cursor& cursor, int turn) const {
       Span<T> span = sweeper_.span_at(cursor);
       span.step = kBackwards ? sweeper_.steps_ - 1 - turn : turn;
-      span.slot = cursor.slot;
+      span.slot = cursor.slot, span.row = sweeper_.row_at(span.step);
       cursor.slot = cursor.slot == kDepth - 1 ? 0 : cursor.slot + 1;
       sweeper_.template advance<kBackwards>(cursor);
       return span;
@@ -225,10 +229,11 @@ class Sweeper {
   }
 
   // For each lane, some value of its channel. A thread with no steps gets zeros.
-  __device__ __forceinline__ void sample(const void* tensor, float (&values)[kWidth]) const {
+  __device__ __forceinline__ void sample(const void* tensor, uint32_t gap,
+                                         float (&values)[kWidth]) const {
     const Span<T> span = span_at(cursor_at(0));
     if (steps_ > 0 && span.whole()) {
-      return unpack<T>(static_cast<const uint4*>(tensor)[span.vector], values);
+      return unpack<T>(static_cast<const uint4*>(tensor)[span.vector + row_at(0) * gap], values);
     }
     const T* lanes = static_cast<const T*>(tensor) + uint64_t{span.vector} * kWidth;
     if (kGeneral && steps_ > 0 && sweep_.by_plane) {
@@ -244,8 +249,8 @@ class Sweeper {
   // every few. A pass that only reads one tensor has the registers to do without a ring and its
   // second cursor: warps take turns at loading a batch and using it.
   template <class Start, class Consume, class Pause>
-  __device__ __forceinline__ void read_backwards(const void* tensor, Start start, Consume consume,
-                                                 Pause pause) const {
+  __device__ __forceinline__ void read_backwards(const void* tensor, uint32_t gap, Start start,
+                                                 Consume consume, Pause pause) const {
     constexpr int kBatch = 12;
     uint4 vectors[kBatch];
     Cursor cursors[kBatch], cursor = cursor_at(max(steps_ - 1, 0));
@@ -255,12 +260,14 @@ class Sweeper {
     const bool by_lanes = kGeneral && steps_ > 0 && last.vector >= sweep_.last_vector;
     if (by_lanes) advance<true>(cursor);
     int left = steps_ - by_lanes;
+    if (!kGeneral) cursor.vector += row_at(steps_ - 1) * gap;
     const auto load = [&] {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         cursors[i] = cursor;
         if (i < left) vectors[i] = __ldcg(static_cast<const uint4*>(tensor) + cursor.vector);
         advance<true>(cursor);
+        if (!kGeneral) cursor.vector -= sweep_.stride_rows * gap;
       }
     };
 
@@ -338,6 +345,10 @@ class Sweeper {
   }
   __device__ int kept_row_channel() const { return tile_ * sweep_.tile_channels + threadIdx.x; }
 
+  __device__ uint32_t row_at(int step) const {
+    return sweep_.width.divide(start_) + step * sweep_.stride_rows;
+  }
+
   __device__ Cursor cursor_at(int step) const {
     const int index = start_ + step * sweep_.stride.value;
     const uint32_t row = sweep_.width.divide(index), column = index - row * sweep_.width.value;
@@ -381,6 +392,18 @@ template <class Function>
 void with_sweep_variant(const Sweep& sweep, bool general, Function function) {
   with_type(sweep.dtype, [&](auto element) {
     with_flag(general || sweep.ragged, [&](auto variant) { function(element, variant); });
+  });
+}
+
+// The same with a third argument, kSloped. PReLU has a general variant of its own.
+template <class Function>
+void with_sweep_variant(const Sweep& sweep, bool general, const Tensor1d& slopes,
+                        Function function) {
+  with_sweep_variant(sweep, general || slopes.data, [&](auto element, auto variant) {
+    if constexpr (variant()) {
+      if (slopes.data) return function(element, variant, std::true_type{});
+    }
+    function(element, variant, std::false_type{});
   });
 }
 

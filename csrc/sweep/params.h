@@ -38,6 +38,7 @@ struct Sweep {
   int32_t steps;            // The most that a thread takes.
   Divisor stride;           // Vectors of the tile between a thread's steps: splits * busy_threads.
   uint32_t stride_vectors;  // The same distance in the tensor.
+  uint32_t stride_rows;     // The same in whole rows.
   uint32_t stride_columns;  // The columns of the tile that a step moves on by.
 
   // A block claims so much that no more than kBlocksPerSm fit, which is what `splits` counts on.

@@ -7,6 +7,11 @@
 
 namespace fcb {
 
+// In vectors, after each pixel of a tensor that is some channels of a wider one.
+struct Gaps {
+  uint32_t y = 0, residual = 0, output = 0, grad_output = 0, second_share = 0;
+};
+
 struct RunningUpdate {
   float momentum;
   bool cumulative;  // The momentum is 1 / num_batches_tracked.
@@ -22,8 +27,8 @@ void launch_merge(const Stream& stream, const Moments* partials, int32_t count, 
                   float* total_count = nullptr);
 
 // bn_stats.cu: the same from y. `partials` is [sweep.partials()][channels], unless that is one.
-void launch_statistics(const Stream& stream, const Sweep& sweep, const void* y, Moments* partials,
-                       const Normalization& norm, const RunningUpdate& update);
+void launch_statistics(const Stream& stream, const Sweep& sweep, const void* y, uint32_t gap,
+                       Moments* partials, const Normalization& norm, const RunningUpdate& update);
 
 // bn_stats.cu: only fills `partials`, even if there is one for each channel.
 void launch_moments(const Stream& stream, const Sweep& sweep, const void* y, Moments* partials);
@@ -51,7 +56,9 @@ struct Apply {
   bool residual_after_activation;
   SavedActivation saved;
   void* saved_data;
-  void* output;  // May be y.
+  void* output;     // May be y.
+  Tensor1d slopes;  // PReLU's. They take the place of norm.slope.
+  Gaps gaps;
 };
 
 // bn_apply.cu
@@ -66,8 +73,8 @@ struct Backward {
   bool rounds_y;        // Forward normalised a stored y, so wgrad must round the one it recomputes.
   const void* y;
   const void* grad_output;
-  const void*
-      second_share;   // With a mask, the first pass adds it to grad_output unless it is null.
+  // Unless it is null, the first pass adds it to grad_output, with a mask, or the second to grad_y.
+  const void* second_share;
   const void* gates;  // For the depthwise kernel. planner/edges.h defines them, under Gating.
   SavedActivation saved;
   const void* saved_data;
@@ -78,10 +85,14 @@ struct Backward {
   void* grad_residual;
   void* output;  // The second pass makes it again, for a layer with an activation and no residual.
   Tensor1d grad_bias, grad_bn_weight, grad_bn_bias;
+  // PReLU's. Its sums are like `partials`, and there may be one slope for all channels.
+  Tensor1d slopes, grad_slopes;
+  void* slope_partials;
+  Gaps gaps;
 };
 
-// bn_backward.cu: gathers the sums, and finishes them as launch_merge_sums does. With a mask, it
-// can write grad_residual too.
+// bn_backward.cu: gathers the sums, and finishes them as launch_merge_sums does. It can write
+// grad_residual too.
 void launch_sums(const Stream& stream, const Backward& backward);
 
 // bn_backward.cu: turns the sums into the corrections and the gradients of the small tensors.

@@ -100,7 +100,8 @@ std::optional<Sweep> plan_sweep(const LayerFacts& layer, const DeviceFacts& devi
   sweep.steps = ceil_div<int64_t>(tile_steps, sweep.splits);
   sweep.stride = Divisor(sweep.splits * sweep.busy_threads);
   sweep.stride_columns = sweep.stride.value % tile.width;
-  sweep.stride_vectors = sweep.stride.value / tile.width * sweep.row_vectors + sweep.stride_columns;
+  sweep.stride_rows = sweep.stride.value / tile.width;
+  sweep.stride_vectors = sweep.stride_rows * sweep.row_vectors + sweep.stride_columns;
   sweep.least_shared_bytes = device.shared_bytes / (Sweep::kBlocksPerSm + 1) + 1024;
   return sweep;
 }

@@ -26,6 +26,11 @@ def _gelu_tanh_derivative(z: Tensor, _: float) -> Tensor:
     return gate * (1 + z * (1 - gate) * linear * (1 + 3 * cubic * z * z))
 
 
+def _mish_derivative(z: Tensor, _: float) -> Tensor:
+    gate = torch.tanh(F.softplus(z))
+    return gate + z * torch.sigmoid(z) * (1 - gate * gate)
+
+
 _Formula = Callable[[Tensor, float], Tensor]
 
 # name: (value, derivative), each of (z, slope)
@@ -44,10 +49,17 @@ _FORMULAS: dict[str, tuple[_Formula, _Formula]] = {
     ),
     "gelu": (lambda z, _: F.gelu(z), _gelu_derivative),
     "gelu_tanh": (lambda z, _: F.gelu(z, approximate="tanh"), _gelu_tanh_derivative),
+    "mish": (lambda z, _: F.mish(z), _mish_derivative),
+    "elu": (
+        lambda z, alpha: F.elu(z, alpha),
+        lambda z, alpha: torch.where(z <= 0, alpha * z.clamp(max=0).exp(), 1.0),
+    ),
 }
 
 
-def value(activation: Activation, z: Tensor) -> Tensor:
+def value(activation: Activation, z: Tensor, slopes: Tensor | None = None) -> Tensor:
+    if slopes is not None:
+        return F.prelu(z, slopes).to(z.dtype)
     return _FORMULAS[activation.name][0](z, activation.slope)
 
 
@@ -61,12 +73,12 @@ _IN_PLACE: dict[str, _Formula] = {
 }
 
 
-def value_in_place(activation: Activation, z: Tensor) -> Tensor:
+def value_in_place(activation: Activation, z: Tensor, slopes: Tensor | None = None) -> Tensor:
     """May overwrite ``z``, where autograd would not have to copy it first."""
     name = activation.name
-    if name in _IN_PLACE and (name == "relu" or not z.requires_grad):
+    if name in _IN_PLACE and slopes is None and (name == "relu" or not z.requires_grad):
         return _IN_PLACE[name](z, activation.slope)
-    return value(activation, z)
+    return value(activation, z, slopes)
 
 
 def derivative(activation: Activation, z: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ may have overwritten. Batch statistics are computed again: as constants they wou
 order silently wrong.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_conv_bn._activations import Activation
-from fused_conv_bn._graph import Excite, Graph, Layer, Mean, Node, Pool, Scalars
+from fused_conv_bn._call import sides
+from fused_conv_bn._graph import Concat, Excite, Graph, Layer, Mean, Node, Pool, Scalars, Upsample
 from fused_conv_bn._layout import aligned
 from fused_conv_bn._reference import activations
 from fused_conv_bn._torch_compat import without_modes_or_transforms
@@ -43,6 +43,11 @@ def _grafted(values: Tensor, history: Tensor | None) -> Tensor:
     return grafted
 
 
+def _unpadded(kept: Tensor, shape: Sequence[int]) -> Tensor:
+    """Without the channels of zeros that the planner may have added."""
+    return kept[tuple(map(slice, shape[:2]))]
+
+
 def gradients(
     graph: Graph,
     scalars: Sequence[Scalars],
@@ -67,13 +72,11 @@ class _Builder:
     """For each value that needs a gradient, it has a tensor of which only the history counts."""
 
     def __init__(self, graph: Graph, given: Mapping[int, Tensor], device: torch.device) -> None:
-        self._values = graph.values
+        self._values, self._device = graph.values, device
         self.histories: dict[int | None, Tensor] = {}
         for id in graph.arguments:
-            (shape, _, dtype), gradient = graph.values[id]
-            if gradient is not None:
-                zeros = torch.zeros((), dtype=dtype, device=device).expand(shape)
-                history = _grafted(zeros, given.get(id))
+            if graph.values[id].gradient is not None:
+                history = _grafted(self._zeros(id), given.get(id))
                 self.histories[id] = history if history.requires_grad else history.requires_grad_()
 
     def add(self, node: Node, scalars: Scalars, kept: Kept) -> None:
@@ -83,27 +86,47 @@ class _Builder:
             output = self._pool(node, kept)
         elif isinstance(node, Mean):
             output = self.histories[node.input].float().mean((2, 3), keepdim=True)
+        elif isinstance(node, Concat):
+            output = self._concat(node)
+        elif isinstance(node, Upsample):
+            output = self._upsample(node)
         else:
             output = self._excite(node, scalars, kept)
         self.histories[node.output] = output.to(self._values[node.output].layout.dtype)
 
+    def _zeros(self, id: int) -> Tensor:
+        shape, _, dtype = self._values[id].layout
+        return torch.zeros((), dtype=dtype, device=self._device).expand(shape)
+
+    def _history(self, id: int) -> Tensor:
+        return self.histories[id] if id in self.histories else self._zeros(id)
+
     def _value(self, node: Layer | Excite, name: str, kept: Kept) -> Tensor:
         id = getattr(node, name)
-        if name == "input" and name not in kept:  # Its layer has just computed it again.
-            return self.histories[id]
-        return _grafted(kept[name].reshape(self._values[id].layout.shape), self.histories.get(id))
+        if (
+            name == "input" and name not in kept
+        ):  # Its layer has just computed it, or none needs it.
+            return self._history(id)
+        shape = self._values[id].layout.shape
+        return _grafted(_unpadded(kept[name], shape).reshape(shape), self.histories.get(id))
 
     def _convolved(self, node: Layer, kept: Kept) -> Tensor:
         if node.geometry is None:
             return self._value(node, "input", kept)
-        history, (rows, columns) = self.histories.get(node.input), node.geometry.extra_padding
-        if history is not None and (rows or columns):
-            history = F.pad(history, (0, columns, 0, rows))
+        stride, padding, dilation, groups, extra, is_transposed = node.geometry
+        input, shape = self._history(node.input), self._values[node.output].layout.shape
+        if any(extra):
+            input = F.pad(input, sides(extra))
         # An input that was not saved has just been computed again by its layer.
-        input = _grafted(kept["input"].squeeze(2), history) if "input" in kept else history
-        assert input is not None
+        if "input" in kept:
+            input = _grafted(_unpadded(kept["input"], input.shape), input)
         weight = self._value(node, "weight", kept)
-        return torch.conv2d(aligned(input), aligned(weight), None, *node.geometry[:4])
+        windows = zip(shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
+        rest = [
+            (size + 2 * p - d * (k - 1) - 1) % s * is_transposed for size, k, s, p, d in windows
+        ]
+        options = stride, padding, dilation, is_transposed, rest, groups
+        return torch.convolution(aligned(input), aligned(weight), None, *options)
 
     def _layer(self, node: Layer, scalars: Scalars, kept: Kept) -> Tensor:
         y = self._convolved(node, kept).float()
@@ -123,9 +146,11 @@ class _Builder:
         if node.training:
             centered = y - y.mean(axes, keepdim=True)
             z = centered * torch.rsqrt(centered.square().mean(axes, keepdim=True) + eps)
-        else:
-            mean, rstd = kept["statistics"].reshape(-1, 2).unbind(1)
+        elif "statistics" in kept:
+            mean, rstd = kept["statistics"].reshape(-1, 2)[: y.shape[1]].unbind(1)
             z = (y - mean.reshape(per_channel)) * rstd.reshape(per_channel)
+        else:
+            z = y
         if node.bn_weight is not None:
             z = z * self._value(node, "bn_weight", kept).reshape(per_channel)
         z = plus(z, "bn_bias") * scale
@@ -136,9 +161,12 @@ class _Builder:
         if residual is not None and not node.residual_after_activation:
             z, residual = z + residual, None
         if "pre_activation" in kept:
-            z = _grafted(kept["pre_activation"].float(), z)
-        if "mask" in kept:
-            output = z * activations.derivative(activation, kept["mask"].reshape(z.shape).float())
+            z = _grafted(_unpadded(kept["pre_activation"], z.shape).float(), z)
+        if node.slopes is not None:
+            output = F.prelu(z, self._value(node, "slopes", kept).float())
+        elif "mask" in kept:
+            mask = _unpadded(kept["mask"], z.shape).reshape(z.shape).float()
+            output = z * activations.derivative(activation, mask)
             if node.residual is None:  # The next layer may need its values.
                 output = _grafted(activations.value(activation, z.detach()), output)
         else:
@@ -154,8 +182,8 @@ class _Builder:
             return F.avg_pool2d(
                 input.float().contiguous(), *window, counts_padding, divisor or None
             )
-        winners = kept["winners"].flatten().view(torch.uint8)[: math.prod(shape)]
-        taps = winners.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1).long()
+        winners = kept["winners"].flatten().view(torch.uint8)
+        taps = _unpadded(winners.view(shape[0], *shape[2:], -1).movedim(-1, 1), shape).long()
         rows, columns = (
             torch.arange(size, device=input.device) * stride - padding
             for size, stride, padding in zip(shape[2:], node.stride, node.padding, strict=True)
@@ -163,6 +191,20 @@ class _Builder:
         rows, columns = rows[:, None] + taps // node.kernel[1], columns + taps % node.kernel[1]
         indices = (rows * input.shape[3] + columns).flatten(2)
         return input.float().flatten(2).gather(2, indices).view(shape)
+
+    def _concat(self, node: Concat) -> Tensor:
+        pieces = [self._history(id).narrow(1, *channels).float() for id, *channels in node.pieces]
+        return torch.cat(pieces, 1).unflatten(1, (node.groups, -1)).transpose(1, 2).flatten(1, 2)
+
+    def _upsample(self, node: Upsample) -> Tensor:
+        shape, is_linear = self._values[node.output].layout.shape, node.interpolation != "nearest"
+        output: Tensor = F.interpolate(
+            self.histories[node.input].float(),
+            *((None, node.factors) if all(node.factors) else (shape[2:], None)),
+            mode="bilinear" if is_linear else "nearest",
+            align_corners=node.interpolation != "linear" if is_linear else None,
+        )
+        return output
 
     def _excite(self, node: Excite, scalars: Scalars, kept: Kept) -> Tensor:
         def linear(input: Tensor, name: str) -> Tensor:

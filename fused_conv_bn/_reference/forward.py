@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,7 @@ def reference_forward(call: Call) -> Tensor:
     """Fit to be traced and transformed."""
     y = _convolve(call, call.input, call.weight)
     normalized = _normalize(call, y, _count_batch(call), _batch_norm)
-    activate = functools.partial(activations.value, call.activation)
+    activate = functools.partial(activations.value, call.activation, slopes=call.slopes)
     return finish(normalized, call.scale, activate, call.residual, call.residual_after_activation)
 
 
@@ -60,7 +61,7 @@ def finish(
 
 
 def _finish_in_place(call: Call, normalized: Tensor) -> Tensor:
-    activate = functools.partial(activations.value_in_place, call.activation)
+    activate = functools.partial(activations.value_in_place, call.activation, slopes=call.slopes)
     residual, after_activation = call.residual, call.residual_after_activation
     if residual is not None and not after_activation and residual.shape != normalized.shape:
         return finish(normalized, call.scale, activate, residual, False)
@@ -72,7 +73,9 @@ def _convolve(call: Call, input: Tensor, weight: Tensor | None) -> Tensor:
     bias = None if call.training and call.process_group is not None else call.bias
     if weight is None:
         return input
-    return F.conv2d(input, weight, bias, call.stride, call.padding, call.dilation, call.groups)
+    convolve: Any = F.conv2d if weight.dim() == 4 else F.conv1d if weight.dim() == 3 else F.conv3d
+    y: Tensor = convolve(input, weight, bias, call.stride, call.padding, call.dilation, call.groups)
+    return y
 
 
 def _count_batch(call: Call) -> float:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fused_conv_bn import _C, _checks, _graph
 from fused_conv_bn._activations import Activation
-from fused_conv_bn._call import Call
+from fused_conv_bn._call import Call, Geometry, sides
 from fused_conv_bn._checks import Checked
 from fused_conv_bn._layout import Layout, dense_layout, is_channels_last
 from fused_conv_bn._reference.forward import reference_forward
@@ -53,9 +53,11 @@ def run(call: Call) -> Tensor:
     if obstacle is not None:
         gate.reference_plan(obstacle)
         return reference_forward(call)
-    geometry = checked.geometry or ((1, 1), (0, 0), (1, 1), 1, (0, 0))
-    stride, padding, dilation, groups, extra = geometry
-    uneven = extra[0] + extra[1] > 0
+    if call.slopes is not None:
+        return _run_with_slopes(call, call.slopes)
+    geometry = checked.geometry or Geometry((1, 1), (0, 0), (1, 1), 1, (0, 0))
+    stride, padding, dilation, groups, extra, _ = geometry
+    uneven = sum(extra) > 0
     sample_scale, scale = _split_scale(call)
     output: Tensor = layer(
         call.input, call.weight, call.bias, call.bn_weight, call.bn_bias, call.running_mean,
@@ -65,6 +67,15 @@ def run(call: Call) -> Tensor:
         gate.forced_route, gate.allow_wgmma, _BUILD,
     )  # fmt: skip
     return output
+
+
+def _run_with_slopes(call: Call, slopes: Tensor) -> Tensor:
+    """The operators take none, so PReLU is the compiler's."""
+    late = call.residual if call.residual_after_activation else None
+    early = None if call.residual_after_activation else call.residual
+    z = run(call._replace(activation=Activation("none"), slopes=None, residual=early))
+    output = F.prelu(z, slopes).to(z.dtype)
+    return output if late is None else output + late.to(z.dtype)
 
 
 def _split_scale(call: Call) -> tuple[Tensor | None, float]:
@@ -177,11 +188,11 @@ def _run_operators(call: Call, route: str | None, wgmma: bool) -> Tensor:
 
 def _evenly_padded(call: Call, checked: Checked) -> tuple[Call, Checked]:
     geometry = checked.geometry
-    if geometry is None or geometry.extra_padding == (0, 0):
+    if geometry is None or not any(geometry.extra_padding):
         return call, checked
-    rows, columns = geometry.extra_padding
-    padded = call._replace(input=F.pad(call.input, (0, columns, 0, rows)), padding=geometry.padding)
-    return padded, checked._replace(geometry=geometry._replace(extra_padding=(0, 0)))
+    input = F.pad(call.input, sides(geometry.extra_padding))
+    even = geometry._replace(extra_padding=(0,) * len(geometry.padding))
+    return call._replace(input=input, padding=geometry.padding), checked._replace(geometry=even)
 
 
 def _plan_example(

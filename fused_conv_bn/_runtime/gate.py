@@ -111,7 +111,8 @@ def settings() -> Hashable:
 
 def plan(call: Call) -> _Planned:
     """Checks and plans a call, or remembers having done so for its signature."""
-    tensors = [t for t in (*call[:7], call.residual, call.num_batches_tracked) if t is not None]
+    given = (*call[:7], call.residual, call.num_batches_tracked, call.slopes)
+    tensors = [tensor for tensor in given if tensor is not None]
     if type(call.scale) is not float and isinstance(call.scale, Tensor):
         tensors.append(call.scale)
     try:
@@ -123,7 +124,7 @@ def plan(call: Call) -> _Planned:
 
 def _size_signature(size: Any) -> Any:
     """With the entries' types, since 1.0 and True equal 1 and PyTorch refuses them."""
-    return (*size, type(size[0]), type(size[-1])) if isinstance(size, (tuple, list)) else size
+    return (*size, *map(type, size)) if isinstance(size, (tuple, list)) else size
 
 
 def _outline(call: Call) -> Hashable:
@@ -167,6 +168,8 @@ def tensor_obstacle(call: Call, checked: _checks.Checked) -> str | None:
             return "this rank has one value per channel, so the host must check the group's total"
     if any(vector.dim() != 1 for vector in call.channel_vectors().values()):
         return "a parameter or a running statistic is not one-dimensional"
+    if call.slopes is not None and (call.slopes.dim() != 1 or call.slopes.dtype not in DTYPES):
+        return "the activation's weight is not a vector of floats"
     if call.residual is not None and not surely_equal(call.residual.shape, checked.shape):
         return "residual is broadcast"
     if isinstance(call.scale, Tensor):

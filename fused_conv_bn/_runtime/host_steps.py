@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fused_conv_bn._graph import Graph, Layer
-from fused_conv_bn._layout import Layout
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -20,13 +19,11 @@ Place = tuple[int, int, str, Sequence[int], Sequence[int]]
 def view(tensors: Sequence[Tensor], place: Place) -> Tensor:
     """A buffer as a tensor of five dimensions."""
     index, offset, name, shape, strides = place
-    holder, layout = (
-        tensors[index].detach(),
-        Layout(tuple(shape), tuple(strides), getattr(torch, name)),
-    )
+    holder, dtype = tensors[index].detach(), getattr(torch, name)
     if holder.dtype is torch.uint8:
-        holder = holder[offset : offset + layout.bytes].view(layout.dtype)
-    return holder.as_strided(shape, strides)
+        holder = holder[: holder.numel() // dtype.itemsize * dtype.itemsize].view(dtype)
+    start = int(holder.storage_offset()) + offset // dtype.itemsize
+    return holder.as_strided(shape, strides, start)
 
 
 def run(
@@ -43,18 +40,17 @@ def run(
         return
     layer = graph.nodes[node]
     assert isinstance(layer, Layer) and layer.geometry is not None
-    input, weight, output = (each.squeeze(2) for each in views)
+    stride, padding, dilation, *_ = layer.geometry
+    input, weight, output = (each.flatten(2, 5 - len(stride)) for each in views)
     with torch.autocast("cuda", enabled=False):
-        _convolve(step, input, weight, output, *layer.geometry[:4])
+        _convolve(step, input, weight, output, stride, padding, dilation)
 
 
-def _convolve(step: str, input: Tensor, weight: Tensor, output: Tensor, *options: Any) -> None:
+def _convolve(step: str, input: Tensor, weight: Tensor, output: Tensor, *window: Any) -> None:
+    options = *window, False, (0,) * len(window[0]), input.shape[1] // weight.shape[1]
     if step == "fprop":
-        output.copy_(torch.conv2d(input, weight, None, *options))
+        output.copy_(torch.convolution(input, weight, None, *options))
         return
-    *window, groups = options
     wanted = (step == "dgrad", step == "wgrad", False)
-    gradients = torch.ops.aten.convolution_backward(
-        output, input, weight, None, *window, False, (0, 0), groups, wanted
-    )
+    gradients = torch.ops.aten.convolution_backward(output, input, weight, None, *options, wanted)
     (input, weight)[wanted[1]].copy_(gradients[wanted[1]])

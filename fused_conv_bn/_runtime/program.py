@@ -137,10 +137,11 @@ def _columns(rows: Sequence[Sequence[Any]]) -> tuple[tuple[Any, ...], ...]:
 def _shapes_gradients(graph: Graph, image: int) -> bool:
     """Whether gradients change smoothly with an image, which double backward must then reach."""
     *others, last = graph.nodes
-    if image == last.input or any(image in node.images() for node in others):
+    if not isinstance(last, Layer) or image == last.input:
         return True
-    assert isinstance(last, Layer)
-    is_linear = last.activation in ("none", "relu", "relu6", "leaky_relu")
+    if any(image in node.images() for node in others):
+        return True
+    is_linear = last.activation in ("none", "relu", "relu6", "leaky_relu") and last.slopes is None
     return not (is_linear or last.residual_after_activation)
 
 

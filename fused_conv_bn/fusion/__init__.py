@@ -12,7 +12,7 @@ from torch import nn
 
 from fused_conv_bn._runtime import profiling
 from fused_conv_bn.fusion import _binding, _blocks, _report
-from fused_conv_bn.modules import ConvBatchNorm2d
+from fused_conv_bn.modules import _ConvBatchNorm
 
 __all__ = ["fuse", "report", "unfuse"]
 
@@ -33,7 +33,7 @@ def fuse(model: _Model) -> _Model:
         torch.Size([8, 16, 30, 30])
     """
     _fuse(_checked(model))
-    if not (any(map(_is_fused, model.modules())) and _report.may_have_images(model)):
+    if not any(map(_is_fused, model.modules())):
         warnings.warn(
             f"fuse() found nothing to fuse in this {type(model).__name__}. "
             "print(fused_conv_bn.report(model)) says why.",
@@ -43,7 +43,7 @@ def fuse(model: _Model) -> _Model:
 
 
 def _is_fused(module: nn.Module) -> bool:
-    return bool(_binding.fused_methods(module)) or isinstance(module, ConvBatchNorm2d)
+    return bool(_binding.fused_methods(module)) or isinstance(module, _ConvBatchNorm)
 
 
 def _fuse(model: nn.Module) -> None:
@@ -51,7 +51,7 @@ def _fuse(model: nn.Module) -> None:
     modes = {module.training for module in modules}
     for module in modules:
         _binding.mark_unfused(module, False)
-    for module in reversed(_blocks.holding_norms(modules)):
+    for module in reversed(_blocks.holding_layers(modules)):
         _blocks.fuse_block(module, modes)
     profiling.name_modules(model)
 

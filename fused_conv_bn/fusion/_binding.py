@@ -259,6 +259,19 @@ def is_replaced(module: nn.Module, name: str) -> bool:
     return bool(vars(module)[name] != MethodType(getattr(type(module), name), module))
 
 
+def redirection(module: nn.Module) -> str | None:
+    """The name of another of its methods that it has put in the place of ``forward``."""
+    value: Any = vars(module).get("forward")
+    if type(value) is _Method:
+        name, is_own = value.args[0].name, value.__self__ is module
+    elif type(value) is MethodType and type(value.__func__) is FunctionType:
+        name = value.__func__.__name__
+        is_own = value.__self__ is module and value.__func__ is getattr(type(module), name, None)
+    else:
+        return None
+    return name if is_own and name != "forward" else None
+
+
 def obstacle(module: nn.Module, name: str) -> str | None:
     if is_replaced(module, name):
         return f"its {name} was replaced"
@@ -280,6 +293,8 @@ def bind(module: nn.Module, run: _Function, state: State) -> None:
         if not is_replaced(module, name):
             owner = _Owner(module, run, name)
             attributes[name] = _Method(with_own_code(_call, type(module)), owner)
+    if (name := redirection(module) or "") in state and not is_replaced(module, name):
+        attributes["forward"] = attributes[name]
     attributes[STATE], owner = state, _Owner(module, run, "forward")
     for name, function in _METHODS.items():
         if _needs(type(module), name):
@@ -288,6 +303,8 @@ def bind(module: nn.Module, run: _Function, state: State) -> None:
 
 def unbind(module: nn.Module) -> None:
     if fused_methods(module):
+        if name := redirection(module):
+            vars(module)["forward"] = MethodType(getattr(type(module), name), module)
         for name in _our_names(module):
             vars(module).pop(name, None)
 

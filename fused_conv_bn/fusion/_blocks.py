@@ -28,11 +28,13 @@ from fused_conv_bn.fusion._regions import finding
 from fused_conv_bn.fusion._tracer import resuming, tracing
 from fused_conv_bn.fusion._tracer.branching import Scope
 from fused_conv_bn.fusion._tracer.guards import MISS, find_in
+from fused_conv_bn.fusion._tracer.nodes import find_users
 
 # A block that has needed more, perhaps for a number that changes each step, is not traced again.
 VARIANT_LIMIT = 12
 # The last two, one for each mode, are for any size, so that ever new sizes lose little.
 _NARROW_LIMIT = VARIANT_LIMIT - 2
+LAZY_NORMS = (nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d)
 
 
 class _Part:
@@ -42,11 +44,11 @@ class _Part:
         self.trace = trace
         trace.nodes = _swish.collapse(_frozen.collapse(trace.nodes))
         self.matches = _matching.match(trace.nodes, trace.guards)
-        self.chains = [match.chain for match in self.matches if match.chain.fuses]
-
-    @property
-    def spans_children(self) -> bool:
-        return any(found.spans_children for found in finding.find(self.trace.nodes, self.chains))
+        early = trace.nodes  # What follows unseen code belongs to a stretch.
+        if trace.first_unseen in early:
+            early = early[: early.index(trace.first_unseen) + 1]
+        chains = [match.chain for match in self.matches]
+        self.regions = finding.find(early, chains, find_users(trace.nodes))
 
 
 class Analysis:
@@ -59,8 +61,9 @@ class Analysis:
         self._stretches = resuming.find(trace, traced_mode)
         self._parts = [_Part(each) for each in (trace, *(s.trace for s in self._stretches))]
         self.matches = [match for part in self._parts for match in part.matches]
+        self.regions = [found for part in self._parts for found in part.regions]
         self.read_mode = any(part.trace.read_mode for part in self._parts)
-        self.is_worthwhile = any(part.spans_children for part in self._parts)
+        self.is_worthwhile = any(found.spans_children for found in self.regions)
 
     def variant(self) -> _codegen.Variant:
         (main, *others), guards = self._parts, self.trace.guards
@@ -69,32 +72,42 @@ class Analysis:
         if self._scope is Scope.COMPILED:
             guards.forbid_first(f"not {guards.name(torch.compiler.is_compiling)}()")
         fused = [
-            (stretch, _codegen.generate(part.trace.guards, part.trace.nodes, part.matches))
+            (stretch, _codegen.generate(part.trace.guards, part.trace.nodes, part.regions))
             for stretch, part in zip(self._stretches, others, strict=True)
-            if part.chains
+            if part.regions
         ]
-        nodes = _splicing.spliced(self.trace.nodes, fused) if main.chains or fused else []
-        return _codegen.generate(guards, nodes, main.matches)
+        nodes = _splicing.spliced(self.trace.nodes, fused) if main.regions or fused else []
+        return _codegen.generate(guards, nodes, main.regions)
 
 
 def is_norm(module: nn.Module) -> bool:
     frozen = all(name in module._buffers for name in _module_state.TENSORS)
-    return frozen or isinstance(module, (*_known.NORM_CLASSES, nn.LazyBatchNorm2d))
+    return frozen or isinstance(module, (*_known.NORM_CLASSES, *LAZY_NORMS))
 
 
-def holding_norms(modules: Sequence[nn.Module]) -> list[nn.Module]:
-    """Those of a model's modules that are or contain a BatchNorm, in their order."""
+def _is_layer(module: nn.Module) -> bool:
+    return is_norm(module) or isinstance(module, _known.CONVOLUTION_CLASSES)
+
+
+def holding_layers(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    """Those of a model's modules that contain a BatchNorm or a convolution, in their order, and
+    those that are one and may do more.
+    """
     parents: dict[int, list[nn.Module]] = {id(module): [] for module in modules}
     for module in modules:
         for child in module.children():
             parents[id(child)].append(module)
-    found, pending = set(), list(filter(is_norm, modules))
+    found, pending = set(), list(filter(_is_layer, modules))
     while pending:
         module = pending.pop()
         if id(module) not in found:
             found.add(id(module))
             pending += parents[id(module)]
-    return [module for module in modules if id(module) in found]
+    return [
+        module
+        for module in modules
+        if id(module) in found and type(module) not in _known.CONVOLUTION_CLASSES
+    ]
 
 
 def entry_points(module: nn.Module) -> list[str]:
@@ -127,11 +140,13 @@ def analyze(
 
 
 def _typical_batch(module: nn.Module) -> torch.Tensor:
-    counts = (
-        vars(each).get("in_channels") for each in module.modules() if isinstance(each, nn.Conv2d)
+    kinds = _known.CONVOLUTION_CLASSES
+    first = next((vars(each) for each in module.modules() if isinstance(each, kinds)), {})
+    channels, kernel = first.get("in_channels"), first.get("kernel_size")
+    image = (16, 224, 224)[-len(kernel) :] if type(kernel) is tuple else (224, 224)
+    return torch.empty(
+        2, channels if type(channels) is int and channels > 0 else 3, *image, device="meta"
     )
-    channels = next((count for count in counts if type(count) is int and count > 0), 3)
-    return torch.empty(2, channels, 224, 224, device="meta")
 
 
 def _required_arguments(function: Any) -> int:

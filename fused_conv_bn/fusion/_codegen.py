@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fused_conv_bn.fusion import _layer, _tabulating
-from fused_conv_bn.fusion._matching import Chain, Match
+from fused_conv_bn.fusion._matching import Chain
 from fused_conv_bn.fusion._regions import finding, running
 from fused_conv_bn.fusion._regions.region import Region
 from fused_conv_bn.fusion._tracer.guards import Guards
@@ -29,12 +29,11 @@ _variants: weakref.WeakValueDictionary[tuple[str | int, ...], Variant] = (
 )
 
 
-def generate(guards: Guards, nodes: list[Node], matches: list[Match]) -> Variant:
+def generate(guards: Guards, nodes: list[Node], regions: list[finding.Found]) -> Variant:
     """With no nodes, the function returns PLAIN once the guards hold."""
-    chains = [match.chain for match in matches if match.chain.fuses]
     body = [f"return {guards.name(PLAIN)}"]
     if nodes:
-        body = list(_Writer(guards, nodes).body(chains))
+        body = list(_Writer(guards, nodes).body(regions))
     return _define(list(guards.lines), body, dict(guards.namespace))
 
 
@@ -70,15 +69,14 @@ class _Writer:
         self._guards, self._name, self._nodes = guards, guards.name, nodes
         self._variables = {node: f"v{index}" for index, node in enumerate(nodes)}
 
-    def body(self, chains: list[Chain]) -> Iterator[str]:
-        regions = finding.find(self._nodes, chains)
+    def body(self, regions: list[finding.Found]) -> Iterator[str]:
         groups = [group for found in regions for group in found.groups]
         ending_at = {group.nodes[-1]: group for group in groups}
         delayed = {node for group in groups for node in group.nodes[:-1]}
         *steps, output = (node for node in self._nodes if node not in delayed)
         last_use = {step: step for step in steps}
         for step in (*steps, output):
-            for node in ending_at[step].nodes if step in ending_at else (step,):
+            for node in finding.statements_of(ending_at[step]) if step in ending_at else (step,):
                 last_use.update({input: step for input in node.inputs if input not in delayed})
         dying: dict[Node, list[str]] = {}
         for node, step in last_use.items():
@@ -96,6 +94,10 @@ class _Writer:
     def _region(self, found: finding.Found, dying: dict[Node, list[str]]) -> Iterator[str]:
         ends = [group.nodes[-1] for group in found.groups]
         *inner, last = (self._variables[end] for end in ends)
+        for index, module in enumerate(found.modules):
+            if isinstance(module, Node) and module not in self._variables:
+                self._variables[module] = f"settings{index}"
+                yield self._statement(module)
         operands = ", ".join(map(self._expression, (found.region, found.inputs, found.modules)))
         yield f"{last} = {self._name(running.begin)}({operands})"
         yield f"if type({last}) is {self._name(Tensor)}:"
@@ -114,23 +116,36 @@ class _Writer:
         yield f"    cursor = {last}"
         for index, (group, end) in enumerate(zip(found.groups, ends, strict=True)):
             variable = self._variables[end]
-            # Each link is the only user of the one before, so all share one variable.
-            self._variables.update(dict.fromkeys(group.nodes, variable))
-            alone = (
-                self._chain(group)
-                if isinstance(group, Chain)
-                else map(self._statement, group.nodes)
-            )
+            alone = self._alone(group, variable)
             yield f"    {variable} = cursor and cursor.take({index})"
             yield f"    if {variable} is None:"
             yield from (f"        {line}" for line in alone)
             yield f"        if cursor: cursor.give({index}, {variable})"
             yield from (f"    {line}" for line in _deleting(dying.get(end, [])))
 
+    def _alone(self, group: finding.Group, variable: str) -> Iterator[str]:
+        *steps, last = finding.statements_of(group)
+        self._variables[last] = variable
+        if not isinstance(group, Chain):
+            yield from map(self._statement, (*steps, last))
+            yield from _deleting([self._variables[step] for step in steps])
+            return
+        # Each link is the only user of the one before, so all share one variable.
+        self._variables.update(dict.fromkeys(steps, variable))
+        if group.norm is None or not group.fuses:
+            yield from map(self._statement, group.nodes)
+        elif group.recipe.is_transposed:
+            self._variables[group.nodes[0]] = "transposed"
+            yield self._statement(group.nodes[0])
+            yield from self._chain(group.behind_convolution())
+            yield "del transposed"
+        else:
+            yield from self._chain(group)
+
     def _chain(self, chain: Chain) -> Iterator[str]:
         """The fused layer; for a call that it declines, the part before the add, or the nodes."""
-        variable = self._variables[chain.norm]
-        operands = (chain.filter, chain.place, chain.nodes[0].inputs[0])
+        variable = self._variables[chain.nodes[-1]]
+        operands = (chain.prelu, chain.filter, chain.place, chain.images[0])
         arguments = ", ".join([self._name(chain.recipe), *map(self._expression, operands)])
         call = f"{variable} = {self._name(_layer.run)}({arguments}"
         instead: list[str]

@@ -10,15 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fused_conv_bn import _activations
+from fused_conv_bn import _activations, _module_state
 from fused_conv_bn._activations import Activation
 from fused_conv_bn._torch_compat import OPERATOR_MODULES
-from fused_conv_bn.fusion._tracer.nodes import Node, Place, Role, is_constant
+from fused_conv_bn.fusion._tracer.nodes import Effect, Node, Place, Role, is_constant, unpack
 
-CONVOLUTION = "torch.nn.modules.conv.Conv2d.forward"
 TIMM_NORM_ACT = "timm.layers.norm_act.BatchNormAct2d.forward"
 LAYERS = {
-    CONVOLUTION: Role.CONVOLUTION,
+    **{f"torch.nn.modules.conv.Conv{n}d.forward": Role.CONVOLUTION for n in "123"},
+    **{f"torch.nn.modules.conv.ConvTranspose{n}d.forward": Role.TRANSPOSED for n in "123"},
     "timm.layers.conv2d_same.Conv2dSame.forward": Role.SAME_CONVOLUTION,
     "torch.nn.modules.batchnorm._BatchNorm.forward": Role.NORM,
     "torch.nn.modules.batchnorm.SyncBatchNorm.forward": Role.NORM,
@@ -26,18 +26,26 @@ LAYERS = {
     # It has one formula for an input that needs a gradient, and another for the rest.
     "detectron2.layers.batch_norm.FrozenBatchNorm2d.forward": Role.FROZEN_NORM,
 }
-NORM_CLASSES = (nn.BatchNorm2d, nn.SyncBatchNorm)
+NORM_CLASSES = tuple(_module_state.NORMS)
+CONVOLUTION_CLASSES = (*_module_state.CONVOLUTIONS, *_module_state.TRANSPOSED)
 
 # Of PyTorch's own modules, the trace looks into these and calls the rest.
 TRANSPARENT_MODULES = (
     *(nn.Identity, nn.Sequential),
-    *(nn.ReLU, nn.Hardtanh, nn.LeakyReLU, nn.SiLU, nn.Hardswish, nn.GELU),
+    *(nn.ReLU, nn.Hardtanh, nn.LeakyReLU, nn.SiLU, nn.Hardswish, nn.GELU, nn.Mish, nn.ELU),
 )
-EFFECTLESS_MODULES = (nn.AvgPool2d, nn.MaxPool2d, nn.AdaptiveAvgPool2d, nn.Upsample, nn.ZeroPad2d)
+UPSAMPLERS = (nn.Upsample, nn.UpsamplingNearest2d, nn.UpsamplingBilinear2d)
+EFFECTLESS_MODULES = (
+    *(nn.AvgPool2d, nn.MaxPool2d, nn.AdaptiveAvgPool2d),
+    *(*UPSAMPLERS, nn.ZeroPad2d, nn.PReLU),
+)
+CONCATENATIONS = (torch.cat, torch.concat)
+CHUNKS, SPLITS = (torch.chunk, "chunk"), (torch.split, "split")
 EFFECTLESS_CALLS = (
     *(operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv),
     *(operator.getitem, getattr, "size", "contiguous", "clone"),
-    *(torch.cat, F.pad, F.avg_pool2d, F.max_pool2d, F.interpolate),
+    *(*CONCATENATIONS, *CHUNKS, *SPLITS, unpack),
+    *(F.pad, F.avg_pool2d, F.max_pool2d, F.interpolate),
 )
 
 
@@ -73,6 +81,22 @@ def autograd_function(function: Any) -> Any:
 def callee_of(node: Node) -> Any:
     """Its target, or the class of the module that it calls."""
     return type(node.target.module) if isinstance(node.target, Place) else node.target
+
+
+def is_plain_call(node: Node) -> bool:
+    """Of a module, on one value. The trace gives it no effect only where guards rule out hooks."""
+    has_one_value = len(node.args) == 1 and isinstance(node.args[0], Node) and not node.kwargs
+    return node.effect is Effect.NONE and has_one_value
+
+
+def arguments_of(node: Node, *names: str, **defaults: Any) -> dict[str, Any] | None:
+    """By name, for a call of a function with these parameters. None unless they bind."""
+    order = (*names, *defaults)
+    given = dict(zip(order, node.args, strict=False)) | node.kwargs
+    binds = len(given) == len(node.args) + len(node.kwargs) and set(names) <= set(given) <= set(
+        order
+    )
+    return defaults | given if binds else None
 
 
 def is_stock(module: nn.Module) -> bool:
@@ -111,11 +135,12 @@ STOCHASTIC_DEPTHS: dict[str, Callable[..., StochasticDepth | None]] = {
 class Applied(NamedTuple):
     activation: Activation
     in_place: bool
+    prelu: Place | None = None
 
     @property
     def saves_output(self) -> bool:
         name = self.activation.name
-        return name == "relu" or (name == "leaky_relu" and self.in_place)
+        return name == "relu" or (name in ("leaky_relu", "elu") and self.in_place)
 
 
 def _plain(name: str, always_in_place: bool = False) -> Callable[..., Applied]:
@@ -124,6 +149,10 @@ def _plain(name: str, always_in_place: bool = False) -> Callable[..., Applied]:
 
 def _leaky_relu(negative_slope: float = 0.01, inplace: bool = False) -> Applied:
     return Applied(Activation("leaky_relu", float(negative_slope)), inplace)
+
+
+def _elu(alpha: float = 1.0, inplace: bool = False) -> Applied:
+    return Applied(Activation("elu", float(alpha)), inplace)
 
 
 def _hardtanh(min_val: float = -1, max_val: float = 1, inplace: bool = False) -> Applied | None:
@@ -149,10 +178,16 @@ _ACTIVATIONS: dict[Any, Callable[..., Applied | None]] = {
     F.leaky_relu: _leaky_relu,
     F.hardtanh: _hardtanh,
     F.gelu: _gelu,
+    F.mish: _plain("mish"),
+    F.elu: _elu,
 }
 
 
 def activation_of(node: Node) -> Applied | None:
+    if isinstance(node.target, Place) and callee_of(node) is nn.PReLU:
+        return (
+            Applied(Activation("leaky_relu"), False, node.target) if is_plain_call(node) else None
+        )
     read = _ACTIVATIONS.get(node.target)
     if read is None or not is_constant((node.args[1:], node.kwargs)):
         return None

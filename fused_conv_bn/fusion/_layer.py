@@ -1,6 +1,7 @@
 """Runs one chain alone, with its modules' tensors, modes and settings of the moment."""
 
 import functools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
@@ -35,16 +36,20 @@ class Recipe(NamedTuple):
     activation: Activation
     residual_after_activation: bool
     add: Add | None
+    ranks: tuple[int, ...] = (4,)  # Of the inputs that its modules take.
+    is_transposed: bool = False
 
 
-def run(recipe: Recipe, conv: Any, norm: Any, input: Any, residual: Any = None) -> Tensor | None:
+def run(
+    recipe: Recipe, prelu: Any, conv: Any, norm: Any, input: Any, residual: Any = None
+) -> Tensor | None:
     """Returns None, having done nothing, where the modules' own code is safer or as fast."""
     if type(input) is not Tensor:
         return None
     # All ranks must send the same messages, whatever runs there.
     if not gate.may_reach_kernels(input) and not isinstance(norm, nn.SyncBatchNorm):
         return None
-    if input.dim() != 4:
+    if input.dim() not in recipe.ranks:
         return None
     state = norm_state(recipe, conv, norm, input)
     if state is None:
@@ -59,6 +64,8 @@ def run(recipe: Recipe, conv: Any, norm: Any, input: Any, residual: Any = None) 
     else:
         weight, bias = weight_and_bias(conv)
         stride, dilation, groups = conv.stride, conv.dilation, conv.groups
+        if isinstance(weight, Tensor) and weight.dim() != input.dim():
+            return None
         input, padding = (
             _same_padded(conv, weight, input) if recipe.same_padding else padded(conv, input)
         )
@@ -71,12 +78,12 @@ def run(recipe: Recipe, conv: Any, norm: Any, input: Any, residual: Any = None) 
 
     scale: float | Tensor = recipe.scale
     if recipe.stochastic_depth is not None:
-        scale = drawn_scale(recipe, source, source.shape[0], output_dtype(source, conv))
+        scale = drawn_scale(recipe, source, source.shape, output_dtype(source, conv))
     output = dispatch.run_for(
         norm,
         Call(input, weight, bias, bn_weight, bn_bias, mean, variance, eps, scale, training,
              momentum, stride, padding, dilation, groups, recipe.activation, residual,
-             recipe.residual_after_activation, counter, group)
+             recipe.residual_after_activation, counter, group, prelu and prelu.weight)
     )  # fmt: skip
     if residual is None or recipe.add == "in_place":
         return output
@@ -103,19 +110,18 @@ def norm_state(recipe: Recipe, conv: Any, norm: Any, input: Tensor) -> tuple[Any
 def _output_shape(
     input: Tensor, weight: Tensor | None, stride: Any, padding: Any, dilation: Any
 ) -> tuple[int, ...] | None:
-    """None unless the settings have the forms that nn.Conv2d's constructor gives them."""
+    """None unless the settings have the forms that a convolution's constructor gives them."""
     if weight is None:
         return input.shape
-    (batch, _, height, width), (filters, *_, rows, columns) = input.shape, weight.shape
-    if padding == "same":
-        return batch, filters, height, width
+    sizes = list(input.shape[2:])
     try:
-        top, left = (0, 0) if padding == "valid" else padding
-        height = (height + 2 * top - dilation[0] * (rows - 1) - 1) // stride[0] + 1
-        width = (width + 2 * left - dilation[1] * (columns - 1) - 1) // stride[1] + 1
+        for axis in range(0 if padding == "same" else len(sizes)):
+            both_sides = 0 if padding == "valid" else 2 * padding[axis]
+            window = dilation[axis] * (weight.shape[2 + axis] - 1) + 1
+            sizes[axis] = (sizes[axis] + both_sides - window) // stride[axis] + 1
     except (TypeError, ValueError, IndexError, ZeroDivisionError):
         return None
-    return batch, filters, height, width
+    return input.shape[0], weight.shape[0], *sizes
 
 
 def _laid_out_as_sum(recipe: Recipe, total: Tensor, residual: Tensor) -> Tensor:
@@ -140,7 +146,7 @@ def output_strides(recipe: Recipe, own: Layout, residual: tuple[int, ...]) -> tu
 @functools.lru_cache(maxsize=1024)
 def _sum_strides(shape: tuple[int, ...], *strides: tuple[int, ...]) -> tuple[int, ...]:
     left, right = (torch.empty_strided(shape, each, device="meta") for each in strides)
-    for memory_format in (torch.contiguous_format, torch.channels_last):
+    for memory_format in (torch.contiguous_format, torch.channels_last, torch.channels_last_3d):
         if all(operand.is_contiguous(memory_format=memory_format) for operand in (left, right)):
             return torch.empty_like(left, memory_format=memory_format).stride()
     return (left + right).stride()
@@ -171,15 +177,15 @@ def _process_group(norm: nn.SyncBatchNorm) -> "ProcessGroup | None":
     return group if dist.get_world_size(group) > 1 else None
 
 
-def drawn_scale(recipe: Recipe, like: Tensor, batch: int, dtype: torch.dtype) -> Tensor:
+def drawn_scale(recipe: Recipe, like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Draws what torchvision and timm draw for stochastic depth."""
-    depth = recipe.stochastic_depth
+    depth, batch, ones = recipe.stochastic_depth, shape[0], (1,) * (len(shape) - 1)
     assert depth is not None
-    noise = like.new_empty((batch if depth.per_sample else 1, 1, 1, 1), dtype=dtype)
+    noise = like.new_empty((batch if depth.per_sample else 1, *ones), dtype=dtype)
     noise = noise.bernoulli_(depth.survival)
     if depth.rescales:
         noise = noise.div_(depth.survival)
-    noise = noise if depth.per_sample else noise.repeat(batch, 1, 1, 1)
+    noise = noise if depth.per_sample else noise.repeat(batch, *ones)
     return noise if recipe.scale == 1 else noise.float() * recipe.scale
 
 

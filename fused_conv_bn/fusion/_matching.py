@@ -1,8 +1,13 @@
-"""Finds, around each BatchNorm of a trace, the operations that one fused layer can replace."""
+"""Finds the operations of a trace that one fused layer can replace: first around each BatchNorm,
+and then behind each convolution, sum and activation that is left.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
 
+from torch import Tensor
+
+from fused_conv_bn import _module_state
 from fused_conv_bn._activations import Activation
 from fused_conv_bn.fusion import _known, _ordering
 from fused_conv_bn.fusion._layer import Add, Recipe
@@ -24,12 +29,13 @@ _NO_ACTIVATION = Activation("none")
 class Chain:
     """Operations of which each is the only user of the one before. They run where the last did."""
 
-    norm: Node
+    norm: Node | None
     nodes: tuple[Node, ...]
     convolution: Node | None = None
     scale: float | None = None
     stochastic_depth: _known.StochasticDepth | None = None
     activation: Activation = _NO_ACTIVATION
+    prelu: Place | None = None
     residual: Node | None = None
     residual_after_activation: bool = False
     add: Add | None = None
@@ -42,9 +48,29 @@ class Chain:
         return self.saves_output and self.residual_after_activation and self.add == "in_place"
 
     @property
-    def place(self) -> Place:
-        assert self.norm.place is not None
-        return self.norm.place
+    def place(self) -> Place | None:
+        return self.norm and self.norm.place
+
+    @property
+    def images(self) -> tuple[Node, ...]:
+        input = self.nodes[0].inputs[0]
+        return (input,) if self.residual is None else (input, self.residual)
+
+    @property
+    def modules(self) -> list[tuple[Place | Node | None, str]]:
+        recipe = self.recipe
+        conv = "transposed" if recipe.is_transposed else "conv"
+        norm = "norm" if recipe.frozen_eps is None else "frozen"
+        return [(self.prelu, "prelu"), (self.filter, conv), (self.place, norm)]
+
+    @property
+    def overwrites_input(self) -> bool:
+        applied = _known.activation_of(self.nodes[0])
+        return applied.in_place if applied else self.nodes[0].target in _known.IN_PLACE
+
+    def behind_convolution(self) -> "Chain":
+        before_add = self.before_add and self.before_add.behind_convolution()
+        return replace(self, nodes=self.nodes[1:], convolution=None, before_add=before_add)
 
     @property
     def filter(self) -> Place | Node | None:
@@ -53,20 +79,32 @@ class Chain:
 
     @property
     def fuses(self) -> bool:
-        return len(self.nodes) > 1
+        """Whether it gains something even where nothing else joins it."""
+        return len(self.nodes) > 1 and (self.norm or self.convolution) is not None
 
     @property
     def recipe(self) -> Recipe:
-        convolution = self.convolution
+        role = self.convolution and self.convolution.role
+        ranks = (_ranks(node) for node in (self.convolution, self.norm) if node)
         return Recipe(
-            same_padding=convolution is not None and convolution.role is Role.SAME_CONVOLUTION,
-            frozen_eps=self.norm.setting,
+            ranks=tuple(sorted({2, 3, 4, 5}.intersection(*ranks))),
+            is_transposed=role is Role.TRANSPOSED,
+            same_padding=role is Role.SAME_CONVOLUTION,
+            frozen_eps=self.norm and self.norm.setting,
             scale=1.0 if self.scale is None else self.scale,
             stochastic_depth=self.stochastic_depth,
             activation=self.activation,
             residual_after_activation=self.residual_after_activation,
             add=self.add,
         )
+
+
+def _ranks(node: Node) -> tuple[int, ...]:
+    if node.place is None or node.role is Role.FROZEN_NORM:
+        return (4,)
+    kinds = enumerate((*_module_state.CONVOLUTIONS, *_module_state.TRANSPOSED))
+    ranks = {kind: (3 + index % 3,) for index, kind in kinds} | _module_state.NORMS
+    return next(each for kind, each in ranks.items() if isinstance(node.place.module, kind))
 
 
 @dataclass
@@ -76,13 +114,13 @@ class Match:
 
 
 def match(nodes: list[Node], guards: Guards) -> list[Match]:
-    """One for each BatchNorm. A chain of one node has nothing to fuse.
+    """One for each BatchNorm, and then those that have none.
 
     A BatchNorm that waits for the rest of its chain moves its statistics later than PyTorch would.
     That is allowed while no other node can tell, which a guard then checks.
     """
     matches = _Matcher(nodes, norms_may_wait=True).matches()
-    if _ordering.guard_statistics(nodes, [found.chain.nodes for found in matches], guards):
+    if _ordering.guard_statistics(nodes, [m.chain.nodes for m in matches if m.chain.norm], guards):
         return matches
     return _Matcher(nodes, norms_may_wait=False).matches()
 
@@ -109,6 +147,9 @@ class _Matcher:
         matches = [self._around(node) for node in self._nodes if node.role in NORMS]
         for found in matches:  # What one chain had to leave, another may have taken.
             found.skipped = {n: why for n, why in found.skipped.items() if n not in self._taken}
+        for roles in (CONVOLUTIONS, (Role.OTHER,)):
+            heads = (node for node in self._nodes if node.role in roles and node not in self._taken)
+            matches += [self._grown(Match(chain)) for chain in map(_start, heads) if chain]
         return matches
 
     def _around(self, norm: Node) -> Match:
@@ -122,7 +163,9 @@ class _Matcher:
             found.skipped[source] = "the convolution's output has a second user"
         else:
             self._accept(found, Chain(norm, (source, norm), source), source)
+        return self._grown(found)
 
+    def _grown(self, found: Match) -> Match:
         while users := self._users[found.chain.nodes[-1]]:
             user = users[0]
             longer = None if user in self._taken else _extend(found.chain, user)
@@ -142,7 +185,7 @@ class _Matcher:
         """Takes the longer chain if the rest of it may wait for its last node."""
         delayed, last = longer.nodes[-2:]
         obstacle = self._next_harmful[delayed]
-        if last is not longer.norm:
+        if longer.norm not in (last, None):
             obstacle = min(obstacle, self._next_of_module[longer.norm])
             if not self._norms_may_wait:
                 obstacle = self._position[delayed] + 1
@@ -166,6 +209,19 @@ class _Matcher:
         return node.role in (*CONVOLUTIONS, *NORMS) and len(self._users[node]) == 1
 
 
+def _start(node: Node) -> Chain | None:
+    """Of a chain with no BatchNorm."""
+    if node.role in CONVOLUTIONS:
+        return Chain(None, (node,), node)
+    is_of_tensors = all(isinstance(x, Node) and x.known_type is Tensor for x in node.args[:2])
+    if node.effect is Effect.ANY or not node.inputs or node.args[:1] != tuple(node.inputs[:1]):
+        return None
+    if node.target in _known.ADDS and len(node.args) == 2 and is_of_tensors and not node.kwargs:
+        add: Add = "in_place" if node.target in _known.IN_PLACE else "right"
+        return Chain(None, (node,), residual=node.args[1], add=add)
+    return _extend(Chain(None, ()), node) if _known.activation_of(node) else None
+
+
 def _extend(chain: Chain, node: Node) -> Chain | None:
     """The chain with its output's user, if the layer's formula has room for that."""
     longer = replace(chain, nodes=(*chain.nodes, node))
@@ -174,11 +230,16 @@ def _extend(chain: Chain, node: Node) -> Chain | None:
     if applied is not None:
         if activated:
             return None
-        return replace(longer, activation=applied.activation, saves_output=applied.saves_output)
+        return replace(
+            longer,
+            activation=applied.activation,
+            prelu=applied.prelu,
+            saves_output=applied.saves_output,
+        )
     if chain.residual is not None:
         return None
     if node.role is Role.STOCHASTIC_DEPTH:
-        has_room = not activated and chain.stochastic_depth is None
+        has_room = chain.norm is not None and not activated and chain.stochastic_depth is None
         return replace(longer, stochastic_depth=node.setting) if has_room else None
     if len(node.args) != 2 or node.kwargs or chain.nodes[-1] not in node.args:
         return None
@@ -194,7 +255,12 @@ def _extend(chain: Chain, node: Node) -> Chain | None:
             add="in_place" if node.target in _known.IN_PLACE else "left" if is_right else "right",
             before_add=chain,
         )
-    if activated or chain.scale is not None or type(other) not in (int, float):
+    if (
+        activated
+        or chain.norm is None
+        or chain.scale is not None
+        or type(other) not in (int, float)
+    ):
         return None
     if node.target in _known.PRODUCTS and math.isfinite(other):
         return replace(longer, scale=float(other))

@@ -1,15 +1,15 @@
-"""Finds the pools that stand beside fused layers."""
+"""Recognises pools."""
 
-import itertools
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fused_conv_bn._call import Pair
+from fused_conv_bn._graph import Pool
 from fused_conv_bn.fusion import _known, _squeeze_excite
-from fused_conv_bn.fusion._matching import Chain
 from fused_conv_bn.fusion._tracer.nodes import Effect, Node, Place, is_constant
 
 # Each kind's settings, as its function takes them and its module has them, with their defaults.
@@ -40,9 +40,13 @@ class Pooling(NamedTuple):
     recipe: Recipe
 
     @property
-    def module(self) -> Place | None:
+    def images(self) -> tuple[Node, ...]:
+        return (self.nodes[0].args[0],)
+
+    @property
+    def modules(self) -> list[tuple[Place | Node | None, str]]:
         target = self.nodes[0].target
-        return target if isinstance(target, Place) else None
+        return [(target if isinstance(target, Place) else None, self.recipe.kind)]
 
 
 def settings_of(recipe: Recipe, module: Any) -> dict[str, Any]:
@@ -52,47 +56,52 @@ def settings_of(recipe: Recipe, module: Any) -> dict[str, Any]:
     return {name: getattr(module, name) for name in defaults}
 
 
-def find(
-    nodes: list[Node], chains: Sequence[Chain], outputs: Set[Node], users: dict[Node, list[Node]]
-) -> list[Pooling]:
-    """``outputs`` are those of the chains and of the excitations."""
-    inputs, found = {chain.nodes[0].inputs[0] for chain in chains}, []
-    for before, node in itertools.pairwise(nodes):
-        if (
-            len(node.inputs) != 1
-            or node.args[:1] != tuple(node.inputs)
-            or node.effect is Effect.ANY
-        ):
-            continue
-        if _squeeze_excite.is_mean(node):  # Alone, it is no faster than PyTorch's.
-            is_pool = _known.callee_of(node) not in ("mean", torch.mean)
-            joins = (
-                before in outputs and users[before] == [node] and before.effect is not Effect.ANY
-            )
-            recipe = Recipe("mean", keeps_format=is_pool) if joins else None
-        else:
-            recipe = _of_windows(node) if node.args[0] in outputs or node in inputs else None
-        if recipe is not None:
-            found.append(Pooling((node,), recipe))
-    return found
-
-
-def _of_windows(node: Node) -> Recipe | None:
+def pooling_of(node: Node) -> Pooling | None:
+    if len(node.inputs) != 1 or node.args[:1] != tuple(node.inputs) or node.effect is Effect.ANY:
+        return None
     callee = _known.callee_of(node)
+    if _squeeze_excite.is_mean(node):
+        return Pooling((node,), Recipe("mean", keeps_format=callee not in ("mean", torch.mean)))
     kind = next((kind for known, kind in _KINDS.items() if callee is known), None)
     if kind is None:
         return None
     if isinstance(node.target, Place):
-        # The trace gives a module no effect only where the guards rule out hooks.
-        is_plain = node.effect is Effect.NONE and len(node.args) == 1 and not node.kwargs
-        return Recipe(kind) if is_plain else None
-    given = dict(zip(SETTINGS[kind], node.args[1:], strict=False)) | node.kwargs
-    binds = (
-        len(given) == len(node.args) - 1 + len(node.kwargs)
-        and given.keys() <= SETTINGS[kind].keys()
-    )
-    return (
-        Recipe(kind, tuple(given.items()))
-        if binds and all(map(is_constant, given.values()))
-        else None
-    )
+        return Pooling((node,), Recipe(kind)) if _known.is_plain_call(node) else None
+    given = _known.arguments_of(node, "input", **SETTINGS[kind])
+    if given is None:
+        return None
+    settings = tuple((name, given[name]) for name in SETTINGS[kind])
+    return Pooling((node,), Recipe(kind, settings)) if is_constant(settings) else None
+
+
+def node_of(output: int, input: int, **settings: Any) -> Pool | None:
+    kernel, stride, ceil_mode = settings["kernel_size"], settings["stride"], settings["ceil_mode"]
+    sizes = kernel, kernel if stride is None else stride, settings["padding"]
+    pairs: Any = tuple(map(_pair, sizes))
+    if None in pairs or type(ceil_mode) is not bool:
+        return None
+    pool = Pool._make((output, input, *pairs, ceil_mode, None))
+    if "dilation" in settings:
+        is_plain = _pair(settings["dilation"]) == (1, 1) and not settings["return_indices"]
+        return pool if is_plain else None
+    counts_padding, divisor = settings["count_include_pad"], settings["divisor_override"]
+    is_valid = divisor is None or (type(divisor) is int and 0 < divisor < 2**24)
+    if not is_valid or type(counts_padding) is not bool:
+        return None
+    return pool._replace(average=(counts_padding, divisor or 0))
+
+
+def pooled(pool: Pool, image: Sequence[int]) -> tuple[int, ...] | None:
+    sizes = []
+    for size, k, s, p in zip(image, pool.kernel, pool.stride, pool.padding, strict=True):
+        if not (0 < s and 0 <= 2 * p <= k and 0 < k <= size + 2 * p):
+            return None
+        windows = (size + 2 * p - k + (s - 1) * pool.ceil_mode) // s + 1
+        sizes.append(windows - ((windows - 1) * s >= size + p))  # None starts in the padding.
+    return tuple(sizes)
+
+
+def _pair(size: Any) -> Pair | None:
+    pair = (size, size) if type(size) is int else size
+    valid = type(pair) is tuple and len(pair) == 2 and type(pair[0]) is type(pair[1]) is int
+    return pair if valid else None

@@ -5,23 +5,17 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from fused_conv_bn import _tables
 from fused_conv_bn._torch_compat import has_global_hooks
 from fused_conv_bn.fusion import _binding, _blocks, _known
 from fused_conv_bn.fusion._matching import Chain, Match
-from fused_conv_bn.fusion._tracer.nodes import Role
-from fused_conv_bn.modules import ConvBatchNorm2d
+from fused_conv_bn.fusion._tracer.nodes import Place
+from fused_conv_bn.modules import _ConvBatchNorm
 
 # What fuse() does not take, though a user might expect it to.
-_OTHER_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm3d, nn.LazyBatchNorm1d, nn.LazyBatchNorm3d)
 _OTHER_NORMS = (nn.GroupNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
-# Their results are no batches of images.
-_OTHER_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose3d)
-_OTHER_FUNCTIONS = (F.linear, F.conv1d, F.conv3d, F.conv_transpose1d, F.conv_transpose3d)
-_NOT_4D = "its input is not 4D, and only 2D layers are fused"
 
 
 class Row(NamedTuple):
@@ -51,8 +45,9 @@ def make_report(model: nn.Module) -> Report:
     modules = dict(model.named_modules())
     obstacles: dict[str, str] = {}
     sightings: dict[int, list[_Sighting]] = {}  # For each norm, outermost block first.
+    bare: set[int] = set()  # The convolutions that run in regions with no BatchNorm.
     paths = {id(module): path for path, module in modules.items()}
-    for module in _blocks.holding_norms(list(modules.values())):
+    for module in _blocks.holding_layers(list(modules.values())):
         path = paths[id(module)]
         fused = _binding.fused_methods(module)
         for method in dict.fromkeys(("forward", *fused)):
@@ -63,43 +58,25 @@ def make_report(model: nn.Module) -> Report:
                     obstacles[path] = obstacle
                 continue
             for match in analysis.matches:
-                if method in fused or len(match.chain.nodes) == 1:
+                if match.chain.place and (method in fused or len(match.chain.nodes) == 1):
                     norm = match.chain.place.module
                     sightings.setdefault(id(norm), []).append(_Sighting(path, match))
+            bare.update(_bare_convolutions(analysis) if method in fused else ())
             for callee, remark in _unseen_children(analysis):
                 obstacles.setdefault(_join(path, callee), remark)
 
-    has_images = may_have_images(model)
-    rows = []
-    for path, module in modules.items():
-        seen = sightings.get(id(module), [])
-        if _is_for_other_ranks(module, seen, has_images):
-            block, _, name = path.rpartition(".")
-            rows.append(Row(block or "(model)", name, "", _NOT_4D))
-        elif _blocks.is_norm(module):
-            rows.append(_row(path, modules, seen, obstacles))
-    return Report(rows, list(_notes(model, rows)))
+    rows = [
+        _row(path, modules, sightings.get(id(module), []), obstacles)
+        for path, module in modules.items()
+        if _blocks.is_norm(module)
+    ]
+    return Report(rows, list(_notes(model, rows, len(bare))))
 
 
-def may_have_images(model: nn.Module) -> bool:
-    def has(kinds: tuple[type, ...]) -> bool:
-        return any(isinstance(module, kinds) for module in model.modules())
-
-    return has((nn.Conv2d, nn.ConvTranspose2d)) or not has(_OTHER_LAYERS)
-
-
-def _is_for_other_ranks(module: nn.Module, sightings: list[_Sighting], has_images: bool) -> bool:
-    """A SyncBatchNorm takes any rank, which only the layers around it tell."""
-    if not isinstance(module, nn.SyncBatchNorm):
-        return isinstance(module, _OTHER_BATCH_NORMS)
-    chains = [each.match.chain for each in sightings]
-    if any(chain.convolution for chain in chains):
-        return False
-    writers = [_known.callee_of(chain.norm.inputs[0]) for chain in chains]
-    return not has_images or any(
-        issubclass(each, _OTHER_LAYERS) if isinstance(each, type) else each in _OTHER_FUNCTIONS
-        for each in writers
-    )
+def _bare_convolutions(analysis: _blocks.Analysis) -> Iterator[int]:
+    for group in (group for found in analysis.regions for group in found.groups):
+        if isinstance(group, Chain) and group.norm is None and isinstance(group.filter, Place):
+            yield id(group.filter.module)
 
 
 def _obstacle(module: nn.Module, method: str, analysis: _blocks.Analysis) -> str | None:
@@ -128,16 +105,16 @@ def _row(
     path: str, modules: dict[str, nn.Module], sightings: list[_Sighting], obstacles: dict[str, str]
 ) -> Row:
     parent, _, name = path.rpartition(".")
-    if path and type(modules[parent]) is ConvBatchNorm2d:
+    if path and type(modules[parent]).__base__ is _ConvBatchNorm:
         return Row(parent or "(model)", name, *_of_our_layer(modules[parent]))
-    if isinstance(modules[path], nn.LazyBatchNorm2d):
+    if isinstance(modules[path], _blocks.LAZY_NORMS):
         return Row(parent or "(model)", name, "", "it is lazy: call the model once, then fuse()")
     block, fused, skipped = parent, "", []
     if sightings:
         # The innermost block that holds the longest chain; the outermost one saw the most.
         holder, match = max(reversed(sightings), key=lambda each: len(each.match.chain.nodes))
         chain = match.chain
-        if chain.place.path:  # Otherwise the holder is the norm itself.
+        if chain.place and chain.place.path:  # Otherwise the holder is the norm itself.
             block, name = holder, chain.place.path
         widest = next(each for each in sightings if len(each.match.chain.nodes) == len(chain.nodes))
         skipped = list(widest.match.skipped.values())
@@ -162,23 +139,26 @@ def _finished_row(block: str, name: str, fused: str, skipped: list[str]) -> Row:
 
 
 def _of_our_layer(layer: Any) -> tuple[str, str]:
-    """What a ConvBatchNorm2d fuses, and why it does not."""
+    """What one of our own modules fuses, and why it does not."""
     if obstacle := layer._obstacle():
-        return "", f"a ConvBatchNorm2d: {obstacle}"
-    return "conv + norm, as a ConvBatchNorm2d", ""
+        return "", f"a {type(layer).__name__}: {obstacle}"
+    return f"conv + norm, as a {type(layer).__name__}", ""
 
 
 def _parts(chain: Chain) -> Iterator[str]:
     if chain.convolution:
         yield "conv"
-    yield "frozen norm" if chain.norm.role is Role.FROZEN_NORM else "norm"
+    yield "norm" if chain.recipe.frozen_eps is None else "frozen norm"
     if chain.scale is not None:
         yield "scale"
     if chain.stochastic_depth:
         yield "stochastic depth"
     ending = ["add"] if chain.residual else []
     if chain.activation.name != "none":
-        ending.insert(0 if chain.residual_after_activation else 1, chain.activation.name)
+        ending.insert(
+            0 if chain.residual_after_activation else 1,
+            "prelu" if chain.prelu else chain.activation.name,
+        )
     yield from ending
 
 
@@ -190,23 +170,33 @@ def uncovered_norms(model: nn.Module) -> Iterator[str]:
         yield f"{name} is not covered, and runs as in PyTorch. The model has {count}."
 
 
-def _notes(model: nn.Module, rows: list[Row]) -> Iterator[str]:
+def _notes(model: nn.Module, rows: list[Row], bare: int) -> Iterator[str]:
     fused = [row.fused for row in rows if row.fused]
     paired = sum(parts.startswith("conv") for parts in fused)
     yield f"{len(fused)} of {len(rows)} BatchNorms are fused, {paired} with their convolution."
+    if bare:
+        yield f"Convolutions that have no BatchNorm behind them and are fused: {bare}."
     yield from uncovered_norms(model)
-    if not fused:
+    if not fused and not bare:
         return
     if has_global_hooks():
         yield "A global module hook is registered. Until it is removed, every block runs unfused."
     if any("frozen" in parts for parts in fused):
         yield "Under autocast a fused FrozenBatchNorm2d returns 16 bits, as nn.BatchNorm2d does."
-    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
-    weights = [weight for conv in convolutions for weight in conv.parameters() if weight.dim() == 4]
+    convolutions = [
+        each for each in model.modules() if isinstance(each, _known.CONVOLUTION_CLASSES)
+    ]
+    weights = [weight for conv in convolutions for weight in conv.parameters() if weight.dim() > 2]
     if any(not weight.is_cuda for weight in weights):
         yield "The model is not on a CUDA GPU, so its layers run as plain PyTorch, no faster."
-    if any(not weight.is_contiguous(memory_format=torch.channels_last) for weight in weights):
-        yield "The weights are NCHW. model.to(memory_format=torch.channels_last) saves copies."
+    for rank, name, wanted in (
+        (4, "NCHW", torch.channels_last),
+        (5, "NCDHW", torch.channels_last_3d),
+    ):
+        if any(
+            each.dim() == rank and not each.is_contiguous(memory_format=wanted) for each in weights
+        ):
+            yield f"The weights are {name}. model.to(memory_format={wanted}) saves copies."
     dtypes = {weight.dtype for weight in weights}
     if torch.float64 in dtypes:
         yield "The weights are float64, which runs as plain PyTorch, no faster."

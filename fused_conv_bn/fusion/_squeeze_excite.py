@@ -13,7 +13,7 @@ from fused_conv_bn._activations import Activation
 from fused_conv_bn.fusion import _known
 from fused_conv_bn.fusion._matching import Chain
 from fused_conv_bn.fusion._tracer.guards import same
-from fused_conv_bn.fusion._tracer.nodes import Effect, Node, Place, Role, find_users
+from fused_conv_bn.fusion._tracer.nodes import Effect, Node, Place, Role
 
 _IMAGE_AXES = ((2, 3), (-2, -1), [2, 3], [-2, -1])
 _SIGMOIDS = (*_known.SIGMOIDS, "sigmoid_")
@@ -34,16 +34,23 @@ class Excitation(NamedTuple):
     recipe: Recipe
 
     @property
-    def modules(self) -> tuple[Place | None, ...]:
+    def images(self) -> tuple[Node, ...]:
+        return (self.nodes[0].args[0],)
+
+    @property
+    def modules(self) -> list[tuple[Place | Node | None, str]]:
         """The pool if it is a module, and the convolutions. Their settings count at each call."""
         pool = self.nodes[0].target
-        return pool if isinstance(pool, Place) else None, self.nodes[1].place, self.nodes[3].place
+        convolutions = [(self.nodes[index].place, "conv") for index in (1, 3)]
+        return [(pool if isinstance(pool, Place) else None, "mean"), *convolutions]
 
 
-def find(nodes: list[Node], chains: Iterable[Chain]) -> list[Excitation]:
-    users, outputs = find_users(nodes), {chain.nodes[-1] for chain in chains if chain.fuses}
+def find(
+    nodes: list[Node], chains: Iterable[Chain], users: dict[Node, list[Node]]
+) -> list[Excitation]:
+    outputs = {chain.nodes[-1] for chain in chains if chain.fuses}
     found = []
-    for start in range(len(nodes) - 6):
+    for start in range(len(nodes) - 5):
         steps = mean, reduce, activate, expand, gate, product = tuple(nodes[start : start + 6])
         if not is_mean(mean) or mean.args[0] not in outputs:
             continue
@@ -58,6 +65,7 @@ def find(nodes: list[Node], chains: Iterable[Chain]) -> list[Excitation]:
         if (
             reduce.role is expand.role is Role.CONVOLUTION
             and applied is not None
+            and applied.prelu is None
             and (hard_gate or _known.callee_of(gate) in _SIGMOIDS)
             and gate.args == (expand,)
             and set(gate.kwargs) <= ({"inplace"} if gate.target is F.hardsigmoid else set())

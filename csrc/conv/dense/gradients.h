@@ -53,6 +53,7 @@ struct DgradEpilogue {
   const void* y;
   Normalization norm;
   void* partials;
+  int32_t gap;  // Of the addend or of y, as in Patches.
 };
 
 // conv_dgrad.cu

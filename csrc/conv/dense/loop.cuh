@@ -24,6 +24,7 @@ constexpr int kDenseThreads = 3 * 128;
 
 struct DenseAddend {
   const void* data = nullptr;
+  int32_t gap = 0;
   Subsampling subsampling;  // The pixels that it has rows for.
   const void* mask = nullptr;
 };
@@ -384,7 +385,7 @@ class DenseLoop {
 
   // Asks for the addend and the mask of an output box.
   __device__ __forceinline__ void refill(char* box, int pixel, int channel, Barrier& ready) const {
-    const auto& [data, subsampling, mask] = params_.addend;
+    const auto& [data, gap, subsampling, mask] = params_.addend;
     const int mask_bytes = kIsDgrad && mask ? kBoxMaskBytes : 0;
     if (!data && !mask_bytes) return ready.arrive();
     ready.arrive_and_expect_tx((data ? kBoxBytes : 0) + mask_bytes);
@@ -446,10 +447,10 @@ void launch_dense(const Stream& stream, const DenseConv& conv, const DenseAddend
     params.remainder = weight_map(conv.remainder.weight, conv.terms[conv.term_count - 1].patches);
   }
   const int32_t pixels = conv.terms[0].patches.pixels();
-  params.output = matrix_map(conv.output, pixels, conv.out_channels);
+  params.output = matrix_map(conv.output, pixels, conv.out_channels, conv.output_gap);
   if (addend.data) {
     const int32_t rows = addend.subsampling.place_of(pixels).row;
-    params.addend_map = matrix_map(addend.data, rows, conv.out_channels);
+    params.addend_map = matrix_map(addend.data, rows, conv.out_channels, addend.gap);
   }
   params.conv = conv;
   params.addend = addend;

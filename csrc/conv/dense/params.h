@@ -18,7 +18,7 @@ constexpr bool straddles(int channels) {
 // Room for a kernel's barriers, in front of boxes that start on the swizzle's period.
 constexpr int kBarrierBytes = 1024;
 
-// A dense channels_last tensor as a convolution sees it: a row of taps for each output pixel.
+// A channels_last tensor as a convolution sees it: a row of taps for each output pixel.
 struct Patches {
   struct Axis {
     int32_t size = 1, kernel = 1, stride = 1, padding = 0, dilation = 1;
@@ -28,6 +28,7 @@ struct Patches {
   Axis height, width;
   Divisor out_pixels, out_width;
   bool is_matrix = true;  // Each output pixel sees its own input pixel, and nothing else.
+  int32_t gap = 0;  // Elements after each pixel, in a tensor that is some channels of a wider one.
 
   FCB_HOST_DEVICE int32_t pixels() const { return batch * out_pixels.value; }
   FCB_HOST_DEVICE int32_t pixel_boxes() const { return ceil_div(pixels(), kBoxSize); }
@@ -111,6 +112,7 @@ struct DenseConv {
   Term terms[2];
   DenseTiling tiling;
   void* output;
+  int32_t output_gap;  // As in Patches.
 
   // More weights for the last term, which is added again with them if a flag on the device says so.
   struct {
@@ -121,6 +123,7 @@ struct DenseConv {
 
 struct DenseResidual {
   const void* data = nullptr;
+  int32_t gap = 0;
   bool after_activation = false;
   // With two terms there is no data. The residual is the first term, normalised with this.
   Normalization of_shortcut;

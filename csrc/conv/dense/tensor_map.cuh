@@ -15,17 +15,17 @@ inline void check_encoding(CUresult status) {
                            std::to_string(status));
 }
 
-// `sizes` and `box` start with the channels.
+// `sizes` and `box` start with the channels, which `gap` more elements follow.
 template <int kRank>
 CUtensorMap tiled_map(const void* data, const int32_t (&sizes)[kRank],
-                      const cuuint32_t (&box)[kRank]) {
+                      const cuuint32_t (&box)[kRank], int32_t gap = 0) {
   static const auto encode =
       driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   cuuint64_t extents[kRank], strides[kRank];
   cuuint32_t steps[kRank];
   for (int i = 0; i < kRank; ++i) {
     extents[i] = sizes[i], steps[i] = 1;
-    strides[i] = (i == 0 ? 2 : strides[i - 1]) * extents[i];
+    strides[i] = i == 0 ? 2 * (extents[0] + gap) : strides[i - 1] * extents[i];
   }
   CUtensorMap map;
   check_encoding(encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data),
@@ -35,20 +35,20 @@ CUtensorMap tiled_map(const void* data, const int32_t (&sizes)[kRank],
   return map;
 }
 
-inline CUtensorMap matrix_map(const void* data, int32_t pixels, int32_t channels) {
-  return tiled_map(data, {channels, pixels}, {kBoxSize, kBoxSize});
+inline CUtensorMap matrix_map(const void* data, int32_t pixels, int32_t channels, int32_t gap) {
+  return tiled_map(data, {channels, pixels}, {kBoxSize, kBoxSize}, gap);
 }
 
 // A box is one tap of 64 consecutive output pixels.
 inline CUtensorMap patches_map(const void* data, const Patches& patches) {
-  if (patches.is_matrix) return matrix_map(data, patches.pixels(), patches.channels);
+  if (patches.is_matrix) return matrix_map(data, patches.pixels(), patches.channels, patches.gap);
   static const auto encode =
       driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
   const Patches::Axis &width = patches.width, &height = patches.height;
   const cuuint64_t extents[] = {cuuint64_t(patches.channels), cuuint64_t(width.size),
                                 cuuint64_t(height.size), cuuint64_t(patches.batch)};
-  const cuuint64_t strides[] = {2 * extents[0], 2 * extents[0] * extents[1],
-                                2 * extents[0] * extents[1] * extents[2]};
+  const cuuint64_t pitch = 2 * (extents[0] + patches.gap);
+  const cuuint64_t strides[] = {pitch, pitch * extents[1], pitch * extents[1] * extents[2]};
   // Where a window's first tap may lie, from the image's first and last pixel.
   const int lower[] = {-width.padding, -height.padding};
   const int upper[] = {width.padding - (width.kernel - 1) * width.dilation,

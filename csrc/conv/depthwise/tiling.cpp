@@ -291,7 +291,9 @@ std::optional<Choice<DepthwiseConv>> plan_expanding(DepthwiseConv conv, int64_t 
 std::optional<Choice<DirectDepthwise>> plan_direct_depthwise(const LayerFacts& layer, bool is_dgrad,
                                                              const DeviceFacts& device) {
   const ConvShape& shape = layer.shape;
-  if (!layer.is_depthwise() || layer.dtype != DType::kFloat32 || !layer.channels_last) return {};
+  if (!layer.is_2d || !layer.is_depthwise() || layer.dtype != DType::kFloat32 ||
+      !layer.channels_last)
+    return {};
   const int32_t lanes = shape.out_channels % 4 == 0 ? 4 : 1;
   const double vector_bytes = lanes * sizeof(float);
   // With the rows that the last threads have to spare.

@@ -24,6 +24,7 @@ const char* gram_obstacle(const LayerFacts& layer) {
   }
   if (!layer.batch_statistics) return "running statistics need no pass to gather them";
   if (layer.synchronized) return "the Gram route's formulas hold for one process alone";
+  if (layer.has_slopes) return "only the passes take a slope for each channel";
   if (layer.has_sample_scale) return "the Gram route takes no scale for each sample";
   return too_wide_for_wgrad(shape) ? "the Gram route's matrices would be too large" : nullptr;
 }

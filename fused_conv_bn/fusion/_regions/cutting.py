@@ -20,6 +20,8 @@ _SHARES_OF_BYTES, _LEAST_BYTES = 50, 8 << 20
 # The last segment has a share of the members. An earlier one has a multiple of all that follow it,
 # whose gradients are on their way to other processes by then.
 _SHARES_OF_MEMBERS, _LEAST_MEMBERS, _GROWTH = 4, 8, 2
+# A long block with most of the gradients, such as all of a U-Net, is halved if they are so large.
+_LONG_BLOCK, _LARGE_GRADIENTS = 16, 32 << 20
 # Wide values have the most to gain from fusion. So a cut waits so many members for a narrow one.
 _NEARBY = 3
 
@@ -28,7 +30,7 @@ class Facts(NamedTuple):
     image_bytes: Mapping[int, int]  # Of each image that the members read or write.
     gradient_bytes: Mapping[int, int]  # Of each member's parameters.
     trains: bool
-    absorbed: Set[int]  # Members that the next one may compute itself, so that they take no memory.
+    absorbed: Set[int]  # Members that a later one may compute or hold, so that they take no memory.
 
 
 def segments(region: Region, members: range, facts: Facts) -> Iterable[range]:
@@ -65,17 +67,23 @@ def _for_inference(region: Region, members: range, facts: Facts) -> list[range]:
 
 
 def _for_training(region: Region, members: range, facts: Facts) -> Iterator[range]:
-    wholes = _with_one_exit(region, members, lambda *_: False)
-
     def output(index: int) -> int:
         return facts.image_bytes[region.output_of(index)]
 
     written = _sums(members, output)
     gradients = _sums(members, facts.gradient_bytes.__getitem__)
+    wholes = _with_one_exit(region, members, lambda *_: False)
+    for block in (block for whole in wholes for block in _blocks(region, whole, facts)):
+        before, own = gradients[block.start], gradients[block.stop] - gradients[block.start]
+        if len(block) > _LONG_BLOCK and own > max(gradients[members.stop] // 2, _LARGE_GRADIENTS):
+            middle = next(index for index in block if gradients[index + 1] - before > own // 2) - 1
+            wholes = _with_one_exit(region, members, lambda index, _, at=middle: index == at)  # type: ignore[misc]
 
     def widest(block: range) -> int:
         ids = (
-            id for index in block for id in (region.members[index].input, region.output_of(index))
+            id
+            for index in block
+            for id in (region.members[index].images[0], region.output_of(index))
         )
         return max(map(facts.image_bytes.__getitem__, ids))
 

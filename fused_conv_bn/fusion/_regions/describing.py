@@ -1,5 +1,7 @@
 """Describes a region's members as nodes, without running any."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,12 +10,12 @@ from torch import Tensor, nn
 
 from fused_conv_bn import _checks, _graph
 from fused_conv_bn._call import Call, Pair
-from fused_conv_bn._graph import Excite, Mean, Node, Pool, Scalars, Value
+from fused_conv_bn._graph import Concat, Excite, Mean, Node, Piece, Scalars, Upsample, Value
 from fused_conv_bn._layout import Layout, dense_layout, has_channels_last
 from fused_conv_bn._module_state import weight_and_bias
 from fused_conv_bn._runtime import gate
 from fused_conv_bn._runtime.program import DTYPES, Obstacle
-from fused_conv_bn.fusion import _layer, _pools, _squeeze_excite
+from fused_conv_bn.fusion import _channels, _layer, _pools, _squeeze_excite, _upsampling
 from fused_conv_bn.fusion._regions.region import (
     PARAMETERS,
     STATISTICS,
@@ -24,6 +26,7 @@ from fused_conv_bn.fusion._regions.region import (
 
 POINTWISE = ((1, 1), (0, 0), (1, 1), 1)  # Stride, padding, dilation and groups.
 _ONE_PIXEL = (1, (1, 1))
+_NO_NORM = (None, None, None, None, 0.0, False, 0.0, None)  # As _layer.norm_state gives it.
 _REMEMBERED = 64  # Descriptions, for each member.
 
 
@@ -50,7 +53,7 @@ class Describer:
     def describe(self, index: int) -> Described | None:
         """None for a member that must run alone, which includes all that PyTorch refuses."""
         member = self._region.members[index]
-        ids = self._region.images_of(member)
+        ids = member.images
         if not self._outputs.issuperset(ids):
             described = self._describe(index, member)
         elif known := self._known.get(key := (index, self.device, *map(self.values.get, ids))):
@@ -66,15 +69,21 @@ class Describer:
         return described
 
     def _describe(self, index: int, member: Member) -> Described | None:
-        images = [self._image(id) for id in self._region.images_of(member)]
+        images = [self._image(id) for id in member.images]
         if not all(map(self._is_fit, images)):
             return None
         if not self._outputs:
             self._first = images[0]
         if isinstance(member.recipe, _layer.Recipe):
             return self._layer(index, member, member.recipe, *images)
-        if isinstance(member.recipe, _pools.Recipe):
+        if isinstance(member.recipe, _channels.Recipe):
+            described = self._rearrangement(index, member, member.recipe)
+        elif images[0].dim() != 4:
+            return None
+        elif isinstance(member.recipe, _pools.Recipe):
             described = self._pool(index, member, member.recipe)
+        elif isinstance(member.recipe, _upsampling.Recipe):
+            described = self._upsampling(index, member, images[0])
         else:
             described = self._excite(index, member, member.recipe, images[0])
         if described is None:
@@ -84,7 +93,7 @@ class Describer:
         return None if isinstance(planned, Obstacle) else described
 
     def _is_fit(self, image: Any) -> bool:
-        if type(image) is not Tensor or not self._is_plain(image) or image.dim() != 4:
+        if type(image) is not Tensor or not self._is_plain(image) or not 2 <= image.dim() <= 5:
             return False
         return image.numel() > 0
 
@@ -129,11 +138,14 @@ class Describer:
         input: Tensor,
         residual: Tensor | None = None,
     ) -> Described | None:
-        conv, norm = self._modules_of(member)
-        if member.needs_no_grad and torch.is_grad_enabled():
+        prelu, conv, norm = self._modules_of(member)
+        if input.dim() not in recipe.ranks or (member.needs_no_grad and torch.is_grad_enabled()):
+            return None
+        given = self._layout(member.images[0])
+        if conv is norm is None and not _is_in_a_format(given):  # PyTorch's result has its strides.
             return None
         try:
-            found = _call_of(recipe, conv, norm, input, residual)
+            found = _call_of(recipe, prelu, conv, norm, input, residual)
             if found is None:
                 return None
             call, extra_padding = found
@@ -148,10 +160,10 @@ class Describer:
             geometry = checked.geometry._replace(extra_padding=extra_padding)
             checked = checked._replace(geometry=geometry)
 
-        numbers, (of_conv, of_norm) = self._region.numbers, member.modules
+        numbers, (of_prelu, of_conv, of_norm) = self._region.numbers, member.modules
         known = {
-            "input": member.input,
-            "residual": member.residual,
+            **dict(zip(("input", "residual"), member.images, strict=False)),
+            "slopes": numbers.get((of_prelu, "weight")),
             "sample_scale": self._region.draw_of(index),
             **{name: numbers.get((of_conv, name)) for name in PARAMETERS},
             **{f"bn_{name}": numbers.get((of_norm, name)) for name in PARAMETERS},
@@ -162,12 +174,12 @@ class Describer:
             drawn = dense_layout(call.scale.shape, call.scale.dtype)
             self.values[ids["sample_scale"]] = Value(drawn, None)
         channels_last = _graph.computes_channels_last(
-            has_channels_last(self._layout(member.input)),
+            has_channels_last(given),
             None if conv is None else has_channels_last(self._layout(ids["weight"])),
         )
         layout = dense_layout(checked.shape, checked.dtype, channels_last)
-        if member.residual is not None:
-            other = self._layout(member.residual).strides
+        if residual is not None:
+            other = self._layout(member.images[1]).strides
             layout = layout._replace(strides=_layer.output_strides(recipe, layout, other))
         node = _graph.layer(call, checked, self._region.output_of(index), ids, channels_last)
         self._finish(node, layout)
@@ -178,19 +190,61 @@ class Describer:
 
     def _pool(self, index: int, member: Member, recipe: _pools.Recipe) -> Described | None:
         settings = _pools.settings_of(recipe, *self._modules_of(member))
-        layout, ids = self._layout(member.input), (self._region.output_of(index), member.input)
+        (input,) = member.images
+        layout, ids = self._layout(input), (self._region.output_of(index), input)
         node: Node | None
         image: Sequence[int] | None
         if recipe.kind == "mean":
             node, image = Mean(*ids) if settings["output_size"] in _ONE_PIXEL else None, (1, 1)
         else:
-            node = _pool_of(*ids, **settings)
-            image = node and _pooled(node, layout.shape[2:])
+            node = _pools.node_of(*ids, **settings)
+            image = node and _pools.pooled(node, layout.shape[2:])
         if node is None or image is None:
             return None
         channels_last, shape = has_channels_last(layout), (*layout.shape[:2], *image)
         self._finish(node, dense_layout(shape, layout.dtype, channels_last and recipe.keeps_format))
         return Described(node, channels_last)
+
+    def _rearrangement(
+        self, index: int, member: Member, recipe: _channels.Recipe
+    ) -> Described | None:
+        """A slice is dense here. Only members read it, and only its memory format shows in theirs."""
+        layouts = [self._layout(id) for id in member.images]
+        batch, channels, *image = layouts[0].shape
+        if len(image) + 2 < recipe.rank:
+            return None
+        if any(each.shape[:1] + each.shape[2:] != (batch, *image) for each in layouts):
+            return None
+        pieces = [
+            Piece(id, 0, each.shape[1]) for id, each in zip(member.images, layouts, strict=True)
+        ]
+        groups, channels_last = 1, all(map(has_channels_last, layouts))
+        if recipe.kind == "shuffle":  # With groups of one channel, or one group, it is a view.
+            groups, channels_last = recipe.sizes, False
+            if len(image) != 2 or channels % groups or groups in (1, channels):
+                return None
+        elif recipe.kind != "concat":
+            taken = _channels.channels_of(recipe, channels)
+            if taken is None or not _is_in_a_format(layouts[0]):
+                return None
+            pieces = [Piece(member.images[0], taken.start, len(taken))]
+        dtype = functools.reduce(torch.promote_types, (each.dtype for each in layouts))
+        shape = batch, sum(piece.channels for piece in pieces), *image
+        node = Concat(
+            self._region.output_of(index), tuple(pieces), groups, channels_last or groups > 1
+        )
+        self._finish(node, dense_layout(shape, dtype, channels_last))
+        return Described(node, channels_last)
+
+    def _upsampling(self, index: int, member: Member, input: Tensor) -> Described | None:
+        (module,), layout = self._modules_of(member), self._layout(member.images[0])
+        found = _upsampling.describe(module, input)
+        if found is None:
+            return None
+        shape, dtype, *settings = found
+        node = Upsample._make((self._region.output_of(index), *member.images, *settings))
+        self._finish(node, dense_layout(shape, dtype, has_channels_last(layout)))
+        return Described(node, has_channels_last(layout))
 
     def _excite(
         self, index: int, member: Member, recipe: _squeeze_excite.Recipe, input: Tensor
@@ -210,7 +264,7 @@ class Describer:
                 self._is_plain(tensor) and (tensor.shape, tensor.dtype) == (shape, dtype)
             ):
                 return None
-        layout = self._layout(member.input)
+        layout = self._layout(member.images[0])
         channels_last = has_channels_last(layout)
         if not hidden or input.dtype != (_checks.autocast_dtype("cuda") or dtype):
             return None
@@ -222,36 +276,19 @@ class Describer:
             for tensor, key in zip(tensors, keys, strict=True)
         ]
         output = self._region.output_of(index)
-        node = Excite._make((output, member.input, *ids, recipe.activation.name, recipe.hard_gate))
+        node = Excite._make(
+            (output, *member.images, *ids, recipe.activation.name, recipe.hard_gate)
+        )
         self._finish(node, layout)
         return Described(node, channels_last, (0.0, 1.0, recipe.activation.slope, 0.0))
 
 
-def _pool_of(output: int, input: int, **settings: Any) -> Pool | None:
-    kernel, stride, ceil_mode = settings["kernel_size"], settings["stride"], settings["ceil_mode"]
-    sizes = kernel, kernel if stride is None else stride, settings["padding"]
-    pairs: Any = tuple(map(_pair, sizes))
-    if None in pairs or type(ceil_mode) is not bool:
-        return None
-    pool = Pool._make((output, input, *pairs, ceil_mode, None))
-    if "dilation" in settings:
-        is_plain = _pair(settings["dilation"]) == (1, 1) and not settings["return_indices"]
-        return pool if is_plain else None
-    counts_padding, divisor = settings["count_include_pad"], settings["divisor_override"]
-    is_valid = divisor is None or (type(divisor) is int and 0 < divisor < 2**24)
-    if not is_valid or type(counts_padding) is not bool:
-        return None
-    return pool._replace(average=(counts_padding, divisor or 0))
-
-
-def _pooled(pool: Pool, image: Sequence[int]) -> tuple[int, ...] | None:
-    sizes = []
-    for size, k, s, p in zip(image, pool.kernel, pool.stride, pool.padding, strict=True):
-        if not (0 < s and 0 <= 2 * p <= k and 0 < k <= size):
-            return None
-        windows = (size + 2 * p - k + (s - 1) * pool.ceil_mode) // s + 1
-        sizes.append(windows - ((windows - 1) * s >= size + p))  # None starts in the padding.
-    return tuple(sizes)
+def _is_in_a_format(layout: Layout) -> bool:
+    """Whether its dimensions lie in the order of NCHW or of channels_last."""
+    dense = dense_layout(layout.shape, layout.dtype, has_channels_last(layout))
+    axes = [axis for axis, size in enumerate(layout.shape) if size > 1]
+    strides = [layout.strides[axis] for axis in sorted(axes, key=dense.strides.__getitem__)]
+    return all(inner < outer for inner, outer in itertools.pairwise([0, *strides]))
 
 
 def _stand_in(like: Tensor, shape: Sequence[int], dtype: torch.dtype, needs_grad: bool) -> Tensor:
@@ -261,25 +298,27 @@ def _stand_in(like: Tensor, shape: Sequence[int], dtype: torch.dtype, needs_grad
 
 
 def _call_of(
-    recipe: _layer.Recipe, conv: Any, norm: Any, input: Tensor, residual: Tensor | None
+    recipe: _layer.Recipe, prelu: Any, conv: Any, norm: Any, input: Tensor, residual: Tensor | None
 ) -> tuple[Call, Pair] | None:
     """As ``_layer.run`` would make it, and the padding that it would add to the input."""
     if isinstance(norm, nn.SyncBatchNorm) and norm.training:
         return None
-    state = _layer.norm_state(recipe, conv, norm, input)
+    state = _NO_NORM if norm is None else _layer.norm_state(recipe, conv, norm, input)
     if state is None or isinstance(state[4], Tensor):
         return None
     bn_weight, bn_bias, mean, variance, eps, training, momentum, counter = state
     scale: float | Tensor = recipe.scale
     if recipe.stochastic_depth is not None:
         dtype = _layer.output_dtype(input, conv) if scale == 1 else torch.float32
-        scale = _stand_in(input, (input.shape[0], 1, 1, 1), dtype, False)
+        scale = _stand_in(input, (input.shape[0], *[1] * (input.dim() - 1)), dtype, False)
     weight = bias = None
     stride, padding, dilation, groups, extra = 1, (0, 0), 1, 1, (0, 0)
     if conv is not None:
         weight, bias = weight_and_bias(conv)
         stride, padding, dilation, groups = conv.stride, conv.padding, conv.dilation, conv.groups
-        if weight is None or (conv.padding_mode != "zeros" and not recipe.same_padding):
+        if weight is None or weight.dim() != input.dim():
+            return None
+        if conv.padding_mode != "zeros" and not recipe.same_padding:
             return None
         if recipe.same_padding:
             padding, extra = _layer.same_padding(conv, weight, input)
@@ -288,12 +327,7 @@ def _call_of(
     call = Call(
         input, weight, bias, bn_weight, bn_bias, mean, variance, eps, scale, training, momentum,
         stride, padding, dilation, groups, recipe.activation, residual,
-        recipe.residual_after_activation, counter, None,
+        recipe.residual_after_activation, counter, None, prelu and prelu.weight, norm is not None,
+        conv.output_padding if recipe.is_transposed else None,
     )  # fmt: skip
     return call, extra
-
-
-def _pair(size: Any) -> Pair | None:
-    pair = (size, size) if type(size) is int else size
-    valid = type(pair) is tuple and len(pair) == 2 and type(pair[0]) is type(pair[1]) is int
-    return pair if valid else None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fused_conv_bn import _graph
-from fused_conv_bn._graph import Graph, Layer, Node, Scalars, Value
+from fused_conv_bn._graph import Concat, Graph, Layer, Node, Scalars, Upsample, Value
 from fused_conv_bn._layout import Layout, dense_layout
 from fused_conv_bn._runtime import autograd, gate, profiling
 from fused_conv_bn._runtime.cache import SignatureCache
@@ -23,7 +23,7 @@ class Segment:
     def __init__(
         self, region: Region, members: range, described: Sequence[Described], program: Program
     ) -> None:
-        self.program, self._first_input = program, region.members[members.start].input
+        self.program, self._first_input = program, region.members[members.start].images[0]
         self.dying = dying(region, members)
         self._named_after = [region.members[index].named_after for index in members]
         self._scalars = [
@@ -49,7 +49,7 @@ class Segment:
             self._latest = momenta, scalars
         for id, recipe, layout in self._draws:
             like = values[self._first_input]
-            values[id] = _layer.drawn_scale(recipe, like, layout.shape[0], layout.dtype)
+            values[id] = _layer.drawn_scale(recipe, like, layout.shape, layout.dtype)
         call = self.program, self.program.pick_arguments(values), scalars
         if profiling.is_on():
             names = profiling.names_of(
@@ -61,7 +61,7 @@ class Segment:
 
 def dying(region: Region, members: range) -> list[int]:
     """The images that no later member reads."""
-    read = {id for index in members for id in region.images_of(region.members[index])}
+    read = {id for index in members for id in region.members[index].images}
     return [id for id in read if region.last_use[id] < members.stop]
 
 
@@ -142,8 +142,19 @@ class _Planner:
                 index
                 for index in self._members[:-1]
                 if _may_absorb(nodes[index + 1], nodes[index], values[nodes[index].output].layout)
-            },
+            }
+            | self._before_concats(),
         )
+
+    def _before_concats(self) -> set[int]:
+        """The members between a concatenation and the earliest that it reads."""
+        found, first = set(), self._members.stop
+        for index, (node, *_) in reversed(self._described.items()):
+            if first <= index:
+                found.add(index)
+            if isinstance(node, Concat):
+                first = min(first, *(piece.value - self._region.inputs for piece in node.pieces))
+        return found
 
     def _may_turn(self) -> bool:
         """Whether to try channels_last throughout. Only with tensor cores is cuDNN faster in it."""
@@ -169,15 +180,21 @@ class _Planner:
 
     def _inner_values(self, turns: bool) -> dict[int, Value]:
         """The outputs that only these members read. They stay in the format that they come in."""
-        inner = {}
-        for index, (node, channels_last, *_) in self._described.items():
+        inner: dict[int, Value] = {}
+        read_as: dict[
+            int | None, set[torch.dtype]
+        ] = {}  # The dtypes that later members convert to.
+        for index, (node, *_) in reversed(self._described.items()):
+            (shape, _, dtype), gradient = self._values[node.output]
             last_use = self._region.last_use.get(node.output, self._members.stop)
             if last_use < self._members.stop and not self._region.members[index].escapes:
-                (shape, _, dtype), gradient = self._values[node.output]
-                layout = dense_layout(
-                    shape, dtype, channels_last or turns or not isinstance(node, Layer)
-                )
+                # Autocast upsamples in float32, only for the next convolution to round the result.
+                if isinstance(node, (Concat, Upsample)) and len(read_as[node.output]) == 1:
+                    dtype = min(dtype, *read_as[node.output], key=lambda each: each.itemsize)
+                layout = dense_layout(shape, dtype, turns or getattr(node, "channels_last", True))
                 inner[node.output] = Value(layout, gradient and layout)
+            for id in node.images():
+                read_as.setdefault(id, set()).add(dtype)
         return inner
 
     def _graph(self, cut: range, inner: dict[int, Value], turns: bool) -> Graph:
@@ -188,7 +205,7 @@ class _Planner:
                     value = values[id] = inner.get(id) or self._values[id]
                     if id not in inner and id in node.images():
                         values[id] = _graph.image(value.layout, bool(value.gradient), channels_last)
-            if turns and isinstance(node, Layer):
+            if turns and isinstance(node, (Layer, Concat)):
                 node = node._replace(channels_last=True)
             nodes.append(node)
         return _graph.graph(nodes, values)

@@ -7,29 +7,44 @@ from typing import Any, NamedTuple
 
 from fused_conv_bn._module_state import TENSORS
 from fused_conv_bn._runtime.cache import SignatureCache
-from fused_conv_bn.fusion import _layer, _pools, _squeeze_excite
+from fused_conv_bn.fusion import _channels, _layer, _pools, _squeeze_excite, _upsampling
 from fused_conv_bn.fusion._lookups import Lookups, Reader
 
 PARAMETERS = ("weight", "bias")
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
+_WINDOW = ("stride", "padding", "dilation", "groups", "padding_mode")
 # All that a description reads of each kind of module, besides its tensors.
 _SETTINGS = {
-    "conv": ("stride", "padding", "dilation", "groups", "padding_mode"),
+    "conv": _WINDOW,
+    "transposed": (*_WINDOW, "output_padding"),
+    "prelu": (),
+    "upsample": _upsampling.SETTINGS,
     "norm": ("training", "track_running_stats", "eps"),
     "frozen": (),
     **{kind: tuple(names) for kind, names in _pools.SETTINGS.items()},
 }
-_TENSORS = {"conv": PARAMETERS, "norm": (*PARAMETERS, *STATISTICS), "frozen": TENSORS}
+_TENSORS = {
+    "conv": PARAMETERS,
+    "transposed": PARAMETERS,
+    "prelu": ("weight",),
+    "norm": (*PARAMETERS, *STATISTICS),
+    "frozen": TENSORS,
+}
 
 
 class Member(NamedTuple):
     """It names images by number: first the region's inputs, then each member's output."""
 
-    recipe: _layer.Recipe | _squeeze_excite.Recipe | _pools.Recipe
+    recipe: (
+        _layer.Recipe
+        | _squeeze_excite.Recipe
+        | _pools.Recipe
+        | _channels.Recipe
+        | _upsampling.Recipe
+    )
     modules: tuple[int | None, ...]  # Places among the region's modules.
-    input: int
-    residual: int | None
+    images: tuple[int, ...]  # That it reads.
     escapes: bool  # Code outside the region uses its output.
     needs_no_grad: bool = False
 
@@ -65,7 +80,7 @@ class Region:
         # For each image that a member reads, the last that does.
         self.last_use: dict[int, int] = {}
         for index, member in enumerate(members):
-            self.last_use.update(dict.fromkeys(self.images_of(member), index))
+            self.last_use.update(dict.fromkeys(member.images, index))
 
         norms = [place for place, kind in enumerate(kinds) if kind == "norm"]
         self.momentum_index: dict[int | None, int] = {place: n for n, place in enumerate(norms)}
@@ -77,10 +92,6 @@ class Region:
 
     def __repr__(self) -> str:
         return f"Region({self.inputs}, {self.kinds}, {self.members})"
-
-    @staticmethod
-    def images_of(member: Member) -> list[int]:
-        return [member.input] if member.residual is None else [member.input, member.residual]
 
     def output_of(self, index: int) -> int:
         return self.inputs + index

@@ -47,7 +47,7 @@ class Branches:
         return outcome
 
     def length(self, node: Node, refusal: str) -> int:
-        variable, example = self._work_out(node, refusal)
+        variable, example = self._work_out(self._sizes.items_of(node), refusal)
         self._take(f"len({variable}) != {len(example)}")
         return len(example)
 

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from fused_conv_bn.fusion import _known
 from fused_conv_bn.fusion._tracer import shapes
+from fused_conv_bn.fusion._tracer.guards import same
 from fused_conv_bn.fusion._tracer.nodes import (
+    CONVOLUTIONS,
     NORMS,
     SEQUENCES,
     Effect,
@@ -38,8 +40,8 @@ _ARITHMETIC = (
 )
 _ELEMENTWISE = (
     *(*_known.SIGMOIDS, "sigmoid_", F.hardsigmoid, torch.tanh, "tanh"),
-    *(F.mish, F.elu, F.dropout, F.dropout2d, "contiguous", "clone", "detach", "float"),
-    *(nn.Hardsigmoid, nn.Tanh, nn.Mish, nn.ELU, nn.PReLU, nn.GroupNorm),
+    *(F.dropout, F.dropout2d, "contiguous", "clone", "detach", "float"),
+    *(nn.Hardsigmoid, nn.Tanh, nn.PReLU, nn.GroupNorm),
     *(nn.Dropout, nn.Dropout2d),
 )
 # These take the call's own arguments.
@@ -60,7 +62,8 @@ _OF_MODULES: dict[Any, Callable[..., Any]] = {
     nn.ZeroPad2d: shapes.zero_padded,
 }
 _WITHOUT_FORMULA = (
-    *(nn.Upsample, F.interpolate, F.avg_pool2d, torch.flatten, torch.stack),
+    *(*_known.UPSAMPLERS, F.interpolate, F.avg_pool2d, torch.flatten, torch.stack),
+    *(torch.reshape, torch.transpose, torch.permute),
     *("view", "reshape", "flatten", "permute", "transpose", "expand_as", "sum"),
 )
 _SIZES: dict[Any, Callable[..., Any]] = {
@@ -82,8 +85,74 @@ def gives_tensor(node: Node) -> bool:
     if callee in _ARITHMETIC:
         is_repetition = any(type(arg) in SEQUENCES for arg in node.args)
         return any(map(_is_tensor, inputs)) and not is_repetition
+    if callee is operator.getitem:
+        return sliced(node) is not None
     tables = _OF_CALLS, _OF_MODULES, _WITHOUT_FORMULA
     return _is_elementwise(node) or any(callee in table for table in tables)
+
+
+class Cut(NamedTuple):
+    """A call of ``chunk`` or ``split`` along the channels."""
+
+    input: Node
+    is_chunk: bool
+    sizes: int | tuple[int, ...]
+
+
+def cut_of(node: Node) -> Cut | None:
+    if node.effect is Effect.ANY or node.target not in (*_known.CHUNKS, *_known.SPLITS):
+        return None
+    is_chunk = node.target in _known.CHUNKS
+    name = (
+        "chunks"
+        if is_chunk
+        else "split_size"
+        if node.target == "split"
+        else "split_size_or_sections"
+    )
+    given = _known.arguments_of(node, "input", name, dim=0)
+    if given is None or not _is_tensor(given["input"]) or not same(given["dim"], 1):
+        return None
+    is_list = type(given[name]) in SEQUENCES and not is_chunk
+    sizes = tuple(given[name]) if is_list else (given[name],)
+    if not sizes or not all(type(size) is int and size > 0 for size in sizes):
+        return None
+    return Cut(given["input"], is_chunk, sizes if is_list else sizes[0])
+
+
+def sliced(node: Node) -> Node | None:
+    """The tensor of which this node takes a slice, or an item of a Cut."""
+    if node.target is not operator.getitem or not isinstance(node.args[0], Node):
+        return None
+    whole, index = node.args
+    if _is_tensor(whole):
+        is_slice = type(index) is tuple and all(
+            type(each) is slice or each is ... for each in index
+        )
+        return whole if is_slice else None
+    cut = cut_of(whole.args[0] if whole.target is unpack else whole)
+    return cut.input if cut and type(index) is int else None
+
+
+def may_keep_rank(node: Node) -> list[Node]:
+    """The operands that have no more dimensions than its result."""
+    if node.known_type is not Tensor or node.effect is Effect.ANY:
+        return []
+    if whole := sliced(node):
+        return [whole]
+    kinds = (*_ARITHMETIC, *_known.CONCATENATIONS, *_known.EFFECTLESS_MODULES, F.interpolate)
+    if node.role in CONVOLUTIONS or _is_elementwise(node):
+        return node.inputs[:1]
+    return list(filter(_is_tensor, node.inputs)) if _known.callee_of(node) in kinds else []
+
+
+def convolution_before(node: Node) -> Node | None:
+    """That of a plain module, if only elementwise operations lie between the two."""
+    while node.role is not Role.CONVOLUTION:
+        if not _is_elementwise(node) or not node.inputs:
+            return None
+        node = node.inputs[0]
+    return node
 
 
 def may_change_a_shape(node: Node) -> bool:

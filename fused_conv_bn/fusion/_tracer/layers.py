@@ -16,6 +16,7 @@ from fused_conv_bn.fusion._tracer.stand_ins import Module, Value
 
 _Arguments = tuple[Any, ...]
 _Keywords = dict[str, Any]
+_STOCK = (Role.CONVOLUTION, Role.TRANSPOSED)
 
 
 class Layers:
@@ -33,12 +34,14 @@ class Layers:
         place, role = module.__subject__, _known.LAYERS[source]
         if role is Role.FROZEN_NORM:
             return self._frozen_norm(function, module, args[1])
-        kinds = _known.NORM_CLASSES if role is Role.NORM else (nn.Conv2d,)
+        kinds: tuple[Any, ...] = (
+            _known.NORM_CLASSES if role is Role.NORM else _known.CONVOLUTION_CLASSES
+        )
         kind = next((kind for kind in kinds if isinstance(place.module, kind)), None)
-        if kind is None:
-            raise Untraceable(f"is not that of a {kinds[0].__name__}")
+        if kind is None or (role in _STOCK and function is not kind.forward):
+            raise Untraceable("is that of another kind of layer")
         if obstacle := _module_state.forward_obstacle(place.module, kind):
-            if role is Role.CONVOLUTION:
+            if role in _STOCK:
                 return None
             raise Untraceable(obstacle)
         self._guards.methods(place, _module_state.HELPERS[kind])

@@ -34,6 +34,7 @@ class Role(enum.Enum):
     LOOKUP = enum.auto()  # An attribute, an item or a global, read after unseen code.
     CONVOLUTION = enum.auto()
     SAME_CONVOLUTION = enum.auto()  # Padded as TensorFlow's "SAME".
+    TRANSPOSED = enum.auto()
     FUNCTIONAL_CONVOLUTION = enum.auto()  # F.conv2d. Its second argument's node gives a Filter.
     WEIGHT_HOOKS = enum.auto()  # They give a module its pruned or normalised weight.
     NORM = enum.auto()
@@ -42,7 +43,12 @@ class Role(enum.Enum):
     OTHER = enum.auto()
 
 
-CONVOLUTIONS = (Role.CONVOLUTION, Role.SAME_CONVOLUTION, Role.FUNCTIONAL_CONVOLUTION)
+CONVOLUTIONS = (
+    Role.CONVOLUTION,
+    Role.SAME_CONVOLUTION,
+    Role.TRANSPOSED,
+    Role.FUNCTIONAL_CONVOLUTION,
+)
 NORMS = (Role.NORM, Role.FROZEN_NORM)
 
 

@@ -57,11 +57,12 @@ def zero_padded(shape: _Shape, module: Any) -> Size:
 
 
 def filtered(shape: _Shape, weight: _Shape, stride: Any, padding: Any, dilation: Any) -> Size:
-    filters = weight[0] if shape[-3] else 0
+    axes = len(weight) - 2
+    channels = (*shape[: -axes - 1], weight[0] if shape[-axes - 1] else 0)
     if padding == "same":
-        return Size((*shape[:-3], filters, *shape[-2:]))
-    image = _windows(shape, weight[2:], stride, 0 if padding == "valid" else padding, dilation)
-    return Size((*shape[:-3], filters, *image))
+        return Size((*channels, *shape[-axes:]))
+    padding = 0 if padding == "valid" else padding
+    return Size((*channels, *_windows(shape, weight[2:], stride, padding, dilation, axes=axes)))
 
 
 def convolved(shape: _Shape, conv: Any) -> Size:
@@ -69,6 +70,22 @@ def convolved(shape: _Shape, conv: Any) -> Size:
     if conv.padding_mode != "zeros":
         shape, padding = padded(shape, conv._reversed_padding_repeated_twice), 0
     return filtered(shape, conv.weight.shape, conv.stride, padding, conv.dilation)
+
+
+def filtered_channels(shape: _Shape, conv: Any) -> Size:
+    """The first two sizes of its output, which has the rank of this shape or a higher one."""
+    if len(shape) < conv.weight.dim():
+        raise IndexError("the images may have no batch dimension")
+    return Size((1, conv.weight.shape[0]))
+
+
+def chunks(shape: _Shape, count: int) -> range:
+    """As long as the tuple that the channels are cut into."""
+    return splits(shape, -(-shape[1] // count))
+
+
+def splits(shape: _Shape, size: int) -> range:
+    return range(0, shape[1], size)
 
 
 def convolved_as_tensorflow(shape: _Shape, conv: Any) -> Size:
@@ -87,7 +104,7 @@ def adaptively_pooled(shape: _Shape, pool: Any) -> Size:
 
 
 def resized(shape: _Shape, output_size: Any) -> Size:
-    wanted = _pair(output_size)
+    wanted = _each(output_size, 2)
     image = (shape[axis] if wanted[axis] is None else wanted[axis] for axis in (-2, -1))
     return Size((*shape[:-2], *image))
 
@@ -101,12 +118,20 @@ def averaged(shape: _Shape, dim: Any = None, keepdim: bool = False) -> Size:
 
 
 def _windows(
-    shape: _Shape, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool = False
+    shape: _Shape,
+    kernel: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool = False,
+    axes: int = 2,
 ) -> list[int]:
     """How many fit along each axis of the image."""
     counts = []
-    kernel, stride, padding, dilation = map(_pair, (kernel, stride, padding, dilation))
-    for axis in (-2, -1):
+    kernel, stride, padding, dilation = (
+        _each(s, axes) for s in (kernel, stride, padding, dilation)
+    )
+    for axis in range(-axes, 0):
         room = shape[axis] + 2 * padding[axis] - dilation[axis] * (kernel[axis] - 1) - 1
         steps = room // stride[axis]
         # A window that reaches over the far edge counts if it begins before the padding there.
@@ -118,5 +143,6 @@ def _windows(
     return counts
 
 
-def _pair(setting: Any) -> Sequence[Any]:
-    return (setting[0], setting[-1]) if isinstance(setting, (tuple, list)) else (setting, setting)
+def _each(setting: Any, axes: int) -> Sequence[Any]:
+    items = tuple(setting) if isinstance(setting, (tuple, list)) else (setting,)
+    return items * axes if len(items) == 1 else items

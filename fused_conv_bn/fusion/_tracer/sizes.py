@@ -22,6 +22,7 @@ class Sizes:
         self._arguments: dict[Node, tuple[str, Any]] = {}  # How to read each, and its example.
         self._formulas: dict[Node, Formula] = {}
         self._worked_out: dict[Node, tuple[str, Any]] = {}  # The guards' variable, and its example.
+        self._lower_ranks: dict[Node, Node] = {}  # An argument that has no more dimensions.
         self.is_pristine = True  # Every shape, and every module's tensors, are as the call began.
 
     def checkpoint(self) -> Callable[[], None]:
@@ -40,12 +41,36 @@ class Sizes:
             self._arguments[node] = str(node.target), example
         elif type(example) is Tensor and not example.is_nested:
             self._arguments[node] = f"{node.target}.shape", example.shape
+            self._lower_ranks[node] = node
 
     def add(self, node: Node) -> None:
         self.is_pristine &= not formulas.may_change_a_shape(node)
         formula = formulas.formula_of(node) if self.is_pristine else None
         if formula is not None and all(map(self._knows, _operands(formula))):
             self._formulas[node] = formula
+        for operand in formulas.may_keep_rank(node) if self.is_pristine else ():
+            if operand in self._lower_ranks:
+                self._lower_ranks.setdefault(node, self._lower_ranks[operand])
+
+    def items_of(self, node: Node) -> Node:
+        """For a tuple of slices of channels, a new node that is as long. Otherwise the node."""
+        cut = formulas.cut_of(node)
+        if cut is None:
+            return node
+        whole, items = cut.input, Node(node.target)
+        conv = formulas.convolution_before(whole)
+        if type(cut.sizes) is tuple:
+            self._formulas[items] = Formula(range, (len(cut.sizes),), {})
+            return items
+        if self.is_pristine and conv in self._lower_ranks:  # This spares the layers before it.
+            whole = Node(conv.target)
+            operands = self._lower_ranks[conv], conv.place
+            self._formulas[whole] = Formula(shapes.filtered_channels, operands, {})
+        elif not self.has_shape(whole):
+            return node
+        count = shapes.chunks if cut.is_chunk else shapes.splits
+        self._formulas[items] = Formula(count, (whole, cut.sizes), {})
+        return items
 
     def add_alike(self, node: Node, other: Node) -> None:
         """A node whose result has the other's shape."""

@@ -15,6 +15,7 @@ from types import CodeType, FunctionType, GeneratorType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fused_conv_bn import _module_state
@@ -26,6 +27,7 @@ from fused_conv_bn.fusion._tracer.budget import Budget, Exhausted
 from fused_conv_bn.fusion._tracer.guards import Guards
 from fused_conv_bn.fusion._tracer.layers import Layers
 from fused_conv_bn.fusion._tracer.nodes import (
+    CONVOLUTIONS,
     MAPPINGS,
     SEQUENCES,
     Effect,
@@ -55,6 +57,7 @@ from fused_conv_bn.fusion._tracer.stand_ins import (
 _CONSTANT_ARGUMENTS = (type(None), bool, str)
 ARGUMENT_TYPES = (*_CONSTANT_ARGUMENTS, Tensor, int, float, *SEQUENCES, *MAPPINGS)
 _TENSOR_PROPERTIES = ("shape", "ndim", "dtype", "device", "is_cuda", "T", "mT")  # Never None.
+_PRELU = _module_state.FUNCTIONS[nn.PReLU]["prelu"]
 _DEFERRED = (FunctionType, GeneratorType)
 # Every block traces the modules inside it, so without a limit the time is quadratic in the depth.
 _DEEPEST_CHILD = 12
@@ -345,6 +348,10 @@ class Tracer:
             self.guards.forbid(f"'forward' in {place.attributes}")
         elif _binding.is_fused_method(module, "forward"):
             self.reader.expect_fused(place)
+        elif method := _binding.redirection(module):
+            self.guards.forbid(
+                f"{self.guards.name(_binding.redirection)}({place.variable}) != {method!r}"
+            )
         else:
             return "its forward was replaced"
         if module._modules:
@@ -352,20 +359,23 @@ class Tracer:
         return None
 
     def _enter(self, place: Place, args: _Arguments, kwargs: _Keywords) -> Any:
-        module, forward = place.module, self.reader.class_function(place, "forward")
-        source = origin(forward)
+        module, name = place.module, _binding.redirection(place.module) or "forward"
+        source = origin(self.reader.class_function(place, name))
         is_leaf = _known.is_stock(module) and source.startswith("torch.") and not module._modules
-        is_layer = source == _known.CONVOLUTION or isinstance(module, _known.NORM_CLASSES)
+        is_convolution = _known.LAYERS.get(source) in CONVOLUTIONS and len(args) == 1 and not kwargs
+        is_layer = is_convolution or isinstance(module, _known.NORM_CLASSES)
         sets_weights = _module_state.has_hooks(module)  # Any other hook is an obstacle.
         if is_leaf and not is_layer and not isinstance(module, _known.TRANSPARENT_MODULES):
             if sets_weights:
                 return self.record(place, args, kwargs, role=Role.WEIGHT_HOOKS)
+            if type(module) is nn.PReLU:
+                self.guards.identical(f"{self.guards.name(F)}.prelu", _PRELU)
             effect = Effect.NONE if type(module) in _known.EFFECTLESS_MODULES else Effect.TENSORS
             return self.record(place, args, kwargs, effect=effect)
         if sets_weights:
             facts = {"role": Role.WEIGHT_HOOKS, "title": f"the hook of {place.path}"}
             self.record(_filters.run_weight_hooks, (Module(self, place),), {}, **facts)
-        return self._method(place, "forward", args, kwargs)
+        return self._method(place, name, args, kwargs)
 
     def _method(self, place: Place, name: str, args: _Arguments, kwargs: _Keywords) -> Any:
         function = self.reader.class_function(place, name)
