@@ -55,6 +55,7 @@ SUITES: dict[str, Callable[[Run, argparse.Namespace], None]] = {
         ),
         a,
     ),
+    "zoo": lambda run, a: _models(run, "zoo", models.zoo(a.model), a),
     "batches": lambda run, a: models.run_batches(run, a.model or ["resnet50"], a.size or SIZE),
     "sizes": lambda run, a: sizes.run(
         run,
@@ -91,7 +92,7 @@ def make_parser() -> argparse.ArgumentParser:
     )  # fmt: skip
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
 
-    group = parser.add_argument_group("everyday, models, batches, sizes, startup and host")
+    group = parser.add_argument_group("everyday, models, zoo, batches, sizes, startup and host")
     group.add_argument("--model", action="append", metavar="NAME", help=zoo.NAMES)
     group.add_argument(
         "--case", action="append", choices=list(CASES),

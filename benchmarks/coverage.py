@@ -41,6 +41,7 @@ MODELS = [
     *(f"timm/{name}" for name in _TIMM.split()),
     *(f"transformers/{name}" for name in _TRANSFORMERS.split()),
 ]
+_CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 
 
 class Count(NamedTuple):
@@ -57,7 +58,7 @@ class _Convolutions(TorchFunctionMode):
         self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         output = function(*args, **kwargs or {})
-        if function is torch.conv2d:
+        if function in _CONVOLUTIONS:
             self.outputs[id(output)] = output
         return output
 

@@ -23,6 +23,20 @@ EVERYDAY = [
     ("resnet50", "sgd-float16", 128),
     ("resnet50", "sgd-float32", 128),
 ]
+# Other kinds of network than the default models are: model, batch and size. Those that take the
+# compiler longest come first.
+ZOO = [
+    ("ultralytics/yolo11s", 32, 640),
+    ("densenet121", 128, 224),
+    ("regnet_y_1_6gf", 128, 224),
+    ("shufflenet_v2_x1_0", 256, 224),
+    ("inception_v3", 128, 299),
+    ("resnext50_32x4d", 128, 224),
+    ("resnet50d", 256, 224),
+    ("deeplabv3_resnet50", 8, 513),
+    ("benchmarks.u_net:UNet", 8, 512),
+    ("r3d_18", 16, 112),
+]
 BATCHES = [32, 64, 128, 256, 512, 1024]
 KERNEL_ROWS = 30
 PROFILED_STEPS = 3
@@ -122,6 +136,13 @@ def everyday(names: Sequence[str] | None, cases: Sequence[str] | None, size: int
         for name in names or [model]
         if not cases or case in cases
     ]
+
+
+def zoo(names: Sequence[str] | None) -> list[Workload]:
+    chosen = [each for each in ZOO if not names or each[0] in names]
+    if unknown := set(names or ()).difference(name for name, *_ in chosen):
+        raise SystemExit(f"--model {unknown.pop()}: the zoo has {', '.join(e[0] for e in ZOO)}")
+    return [Workload(name, "sgd", batch, size) for name, batch, size in chosen]
 
 
 def run(

@@ -193,6 +193,7 @@ PASSAGES: dict[str, Passage] = {
     "everyday": _from("everyday", _models),
     "models": _from("models", _models, case=_MAIN_CASES),
     "other cases": _from("models", _models, case=_OTHER_CASES),
+    "zoo": _from("zoo", _models),
     "losses": _losses,
     "batches": _from("batches", _models),
     "sizes": _from("sizes", _table(

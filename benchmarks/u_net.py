@@ -1,4 +1,4 @@
-"""The U-Net of Ronneberger, Fischer and Brox, with padding and BatchNorm as most people train it."""
+"""The U-Net of Ronneberger, Fischer and Brox, in its common form with padding and BatchNorm."""
 
 import itertools
 

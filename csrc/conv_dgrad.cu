@@ -6,6 +6,7 @@
 #include "conv/dense/loop.cuh"
 #include "conv/depthwise/backward.cuh"
 #include "conv/depthwise/prologue.cuh"
+#include "conv/grouped/loop.cuh"
 #include "functors/activation.cuh"
 
 namespace fcb {
@@ -25,8 +26,7 @@ class BoxSums {
     }
   }
 
-  // `pixels` counts from the box's first to the tensor's end.
-  __device__ __forceinline__ void add(const BoxWords& y, const BoxWords& gradient, int pixels) {
+  __device__ __forceinline__ void add(const BoxWords& y, const BoxWords& gradient, uint32_t held) {
     BoxValues d, g;
     unpack_box<T>(y, d), unpack_box<T>(gradient, g);
     with_activation(norm_, [&](auto activation) {
@@ -37,11 +37,10 @@ class BoxSums {
         g[i] = activation.gradient(affine.of_centered(d[i]), g[i]);
       }
     });
-    if (pixels < kBoxSize) {
-      const uint32_t held = mask_of_pixels(pixels);
+    if (held != kAllHeld) {
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
-        if (!(held & mask_bit(i))) d[i] = g[i] = 0;
+        if (!(held & held_bit(i))) d[i] = g[i] = 0;
       }
     }
     float2 sums[2] = {};
@@ -87,7 +86,7 @@ __global__ void __launch_bounds__(kDenseThreads, 1)
         if (epilogue.correction) corrector.apply(gradient);
         pack_box<T>(gradient, words);
         write_box(box, words);
-        sums.add(y, words, params.conv.terms[0].patches.pixels() - pixel_box * kBoxSize);
+        sums.add(y, words, loop.held_pixels(pixel_box));
       });
       sums.write(static_cast<float2*>(epilogue.partials) + int64_t{loop.partial()} * channels,
                  channels, loop.channel());
@@ -318,6 +317,27 @@ void launch_depthwise_dgrad_wgrad(const Stream& stream, const DepthwiseConv& con
             stream, conv.backward, conv, backward, gradients, of_input);
       });
   if (gradients.weight.data) launch_reduce_depthwise_wgrad(stream, conv, gradients);
+}
+
+// ---- Grouped ----
+
+namespace grouped {
+namespace {
+
+template <class T>
+__global__ void __launch_bounds__(Tiling::kThreads, Tiling::kBlocksPerSm)
+    grouped_dgrad_kernel(const __grid_constant__ GroupedConv conv) {
+  Loop<T, /*kIsDgrad=*/true>(conv).run(
+      [](auto each) { each([](uint4 gradient) { return gradient; }); });
+}
+
+}  // namespace
+}  // namespace grouped
+
+void launch_grouped_dgrad(const Stream& stream, const GroupedConv& conv) {
+  with_16_bit_type(conv.dtype, [&](auto element) {
+    grouped::launch_tiled<grouped::grouped_dgrad_kernel<decltype(element)>>(stream, conv);
+  });
 }
 
 }  // namespace fcb

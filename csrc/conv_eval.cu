@@ -3,6 +3,7 @@
 #include "conv/dense/epilogue.cuh"
 #include "conv/dense/loop.cuh"
 #include "conv/depthwise/loop.cuh"
+#include "conv/grouped/loop.cuh"
 #include "conv/thin/loop.cuh"
 #include "functors/activation.cuh"
 #include "functors/normalize.cuh"
@@ -178,6 +179,47 @@ void launch_depthwise_eval(const Stream& stream, const DepthwiseConv& conv,
         launch_tiled<depthwise_eval_kernel<decltype(element), size(), stride(), input()>>(
             stream, conv.fprop, conv, norm);
       });
+}
+
+// ---- Grouped ----
+
+namespace grouped {
+namespace {
+
+template <class T>
+__global__ void __launch_bounds__(Tiling::kThreads, Tiling::kBlocksPerSm)
+    grouped_eval_kernel(const __grid_constant__ GroupedConv conv,
+                        const __grid_constant__ Normalization norm) {
+  __shared__ float2 affines[8][Tiling::kMostVectors];  // Gain and shift.
+  const Loop<T> loop(conv);
+  if (const int channel = blockIdx.x * 8 * conv.tiling.out_vectors.value + threadIdx.x;
+      threadIdx.x < 8 * conv.tiling.out_vectors.value && channel < conv.out_channels) {
+    const Affine affine = channel_affine(norm, channel);
+    affines[threadIdx.x % 8][threadIdx.x / 8] = {affine.gain,
+                                                 fmaf(-affine.mean, affine.gain, affine.shift)};
+  }
+  loop.run([&](auto each) {
+    float2 own[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) own[i] = affines[i][loop.lane().vector];
+    each([&](uint4 y) {
+      float z[8];
+      unpack<T>(y, z);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) z[i] = fmaf(z[i], own[i].x, own[i].y);
+      activate(norm, z);
+      return pack<T>(z);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace grouped
+
+void launch_grouped_eval(const Stream& stream, const GroupedConv& conv, const Normalization& norm) {
+  with_16_bit_type(conv.dtype, [&](auto element) {
+    grouped::launch_tiled<grouped::grouped_eval_kernel<decltype(element)>>(stream, conv, norm);
+  });
 }
 
 }  // namespace fcb

@@ -2,6 +2,7 @@
 #include "conv/dense/loop.cuh"
 #include "conv/depthwise/loop.cuh"
 #include "conv/depthwise/moments.cuh"
+#include "conv/grouped/loop.cuh"
 #include "conv/thin/loop.cuh"
 #include "functors/moments.cuh"
 
@@ -73,19 +74,17 @@ void launch_thin_store(const Stream& stream, const ThinConv& conv, Moments* part
 
 namespace {
 
-// `pixels` counts from the pixel box's first to the tensor's end.
-__device__ __forceinline__ void add_box_moments(const BoxValues& y, int pixels,
+__device__ __forceinline__ void add_box_moments(const BoxValues& y, uint32_t held,
                                                 Moments (&moments)[2]) {
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     float values[16];
 #pragma unroll
     for (int i = 0; i < 16; ++i) values[i] = y[i / 2 * 4 + 2 * r + i % 2];
-    if (pixels >= kBoxSize) {
-      moments[r] = add_values(moments[r], values, 1, 0xffff);
+    if (held == kAllHeld) {
+      moments[r] = add_values(moments[r], values, 1, kAllHeld);
     } else {
-      const int held = pixels / 8 * 2 + min(max(pixels % 8 - 2 * int(threadIdx.x % 4), 0), 2);
-      moments[r] = add_values(moments[r], values, 1, (1u << held) - 1);
+      moments[r] = add_values(moments[r], values, 1, held);
     }
   }
 }
@@ -106,7 +105,7 @@ __global__ void __launch_bounds__(kDenseThreads, 1)
       write_box(box, words);
       if (!partials) return;
       unpack_box<T>(words, y);
-      add_box_moments(y, conv.terms[0].patches.pixels() - pixel_box * kBoxSize, moments);
+      add_box_moments(y, loop.held_pixels(pixel_box), moments);
     });
     if (!partials) return;
 
@@ -181,6 +180,69 @@ void launch_depthwise_store(const Stream& stream, const DepthwiseConv& conv, Mom
         launch_tiled<depthwise_store_kernel<decltype(element), size(), stride(), input()>>(
             stream, conv.fprop, conv, partials);
       });
+}
+
+// ---- Grouped ----
+
+namespace grouped {
+namespace {
+
+// `partials` is [tiling.partials()][out_channels].
+template <class T>
+__global__ void __launch_bounds__(Tiling::kThreads, Tiling::kBlocksPerSm)
+    grouped_store_kernel(const __grid_constant__ GroupedConv conv, Moments* partials) {
+  const Loop<T> loop(conv);
+  Moments moments[8] = {};
+  float count = 0;  // It stands for theirs.
+  loop.run([&](auto each) {
+  // After each tile the pivots are the means, to a rounding that 16 bits cannot show. So the sums
+  // take no registers from the products.
+#pragma unroll
+    for (Moments& own : moments) own.sum = 0;
+    each([&](uint4 stored) {
+      float y[8];
+      unpack<T>(stored, y);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (count == 0) moments[i].pivot = y[i];
+        const float deviation = y[i] - moments[i].pivot;
+        moments[i].sum += deviation,
+            moments[i].squares = fmaf(deviation, deviation, moments[i].squares);
+      }
+      return ++count, stored;
+    });
+#pragma unroll
+    for (Moments& own : moments) own = recentered({count, own.pivot, own.sum, own.squares});
+  });
+  if (!partials) return;
+
+  __syncthreads();
+  auto* const of_threads = reinterpret_cast<Moments*>(shared(0));
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    of_threads[8 * threadIdx.x + i] = {count, moments[i].pivot, 0, moments[i].squares};
+  }
+  const int channels = 8 * conv.tiling.out_vectors.value,
+            channel = blockIdx.x * channels + threadIdx.x;
+  for (int rows = loop.lane().pixel_step; rows > 1; rows = (rows + 1) / 2) {
+    __syncthreads();
+    const int kept = (rows + 1) / 2 * channels;
+    for (int i = threadIdx.x; i < rows * channels - kept; i += Tiling::kThreads) {
+      of_threads[i] = MergeMoments{}(of_threads[i], of_threads[i + kept]);
+    }
+  }
+  if (threadIdx.x < channels && channel < conv.out_channels) {
+    partials[int64_t{blockIdx.y} * conv.out_channels + channel] = of_threads[threadIdx.x];
+  }
+}
+
+}  // namespace
+}  // namespace grouped
+
+void launch_grouped_store(const Stream& stream, const GroupedConv& conv, Moments* partials) {
+  with_16_bit_type(conv.dtype, [&](auto element) {
+    grouped::launch_tiled<grouped::grouped_store_kernel<decltype(element)>>(stream, conv, partials);
+  });
 }
 
 }  // namespace fcb

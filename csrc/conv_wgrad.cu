@@ -3,6 +3,7 @@
 #include "conv/dense/wgrad_loop.cuh"
 #include "conv/depthwise/params.h"
 #include "conv/gram/params.h"
+#include "conv/grouped/wgrad_loop.cuh"
 #include "conv/thin/backward.cuh"
 #include "conv/thin/tiling.h"
 #include "conv/thin/wgrad.cuh"
@@ -248,7 +249,7 @@ void launch_matmul_wgrad(const Stream& stream, const DenseWgrad& wgrad, const vo
       static_cast<const float*>(partials), gradients.weight, pending != nullptr);
 }
 
-// ---- Depthwise. The kernel in conv_dgrad.cu leaves the partials ----
+// ---- Grouped, and depthwise, whose kernel in conv_dgrad.cu leaves such partials too ----
 
 namespace {
 
@@ -257,12 +258,19 @@ constexpr int kMergeLanes = kMergedValues / 4;
 constexpr int kMergeRows = 32;
 constexpr int kMergeBlockThreads = kMergeRows * kMergeLanes;
 
+// A partial is [rows][columns][filters][depth].
+struct FilterShape {
+  int rows, columns, filters, depth;
+
+  FCB_HOST_DEVICE int values() const { return rows * columns * filters * depth; }
+};
+
 // Each row of kMergeLanes threads adds up every kMergeRows-th partial, then one warp the rows.
 __global__ void __launch_bounds__(kMergeBlockThreads)
-    reduce_depthwise_wgrad_kernel(const __grid_constant__ ConvGradients gradients, int partials,
-                                  int size, int channels) {
+    reduce_grouped_wgrad_kernel(const __grid_constant__ ConvGradients gradients, int partials,
+                                const FilterShape shape) {
   __shared__ float4 sums[kMergeRows][kMergeLanes];
-  const int values = size * size * channels;
+  const int values = shape.values();
   const int row = threadIdx.x / kMergeLanes, lane = threadIdx.x % kMergeLanes;
   const int vector = blockIdx.x * kMergeLanes + lane;
   const float4* terms = static_cast<const float4*>(gradients.workspace) + vector;
@@ -284,21 +292,47 @@ __global__ void __launch_bounds__(kMergeBlockThreads)
   float total = 0;
 #pragma unroll
   for (const auto& row_sums : sums) total += reinterpret_cast<const float*>(row_sums)[threadIdx.x];
-  const int tap = value / channels, channel = value % channels;
+  const int line = value / shape.depth, tap = line / shape.filters;
   const Strides& strides = gradients.weight_strides;
-  const int64_t index =
-      channel * strides.outer + tap / size * strides.row + tap % size * strides.column;
+  const int64_t index = line % shape.filters * strides.outer +
+                        value % shape.depth * strides.channel + tap / shape.columns * strides.row +
+                        tap % shape.columns * strides.column;
   store(gradients.weight, index, total);
+}
+
+void launch_reduction(const Stream& stream, const ConvGradients& gradients, int partials,
+                      const FilterShape& shape) {
+  launch<reduce_grouped_wgrad_kernel>(stream, ceil_div(shape.values(), kMergedValues),
+                                      kMergeBlockThreads, 0, gradients, partials, shape);
+}
+
+template <class T>
+__global__ void __launch_bounds__(GroupedTiling::kThreads, GroupedTiling::kBlocksPerSm)
+    grouped_wgrad_kernel(const __grid_constant__ GroupedConv conv, float* partials) {
+  grouped::with_column_chunks(conv.tiling, [&](auto chunks) {
+    grouped::WgradLoop<T, chunks()> loop(conv);
+    loop.run();
+    loop.write(partials);
+  });
 }
 
 }  // namespace
 
 void launch_reduce_depthwise_wgrad(const Stream& stream, const DepthwiseConv& conv,
                                    const ConvGradients& gradients) {
-  const int size = conv.filter().size, channels = conv.shape.out_channels;
-  launch<reduce_depthwise_wgrad_kernel>(stream, ceil_div(size * size * channels, kMergedValues),
-                                        kMergeBlockThreads, 0, gradients, conv.backward.partials(),
-                                        size, channels);
+  const int size = conv.filter().size;
+  launch_reduction(stream, gradients, conv.backward.partials(),
+                   {size, size, conv.shape.out_channels, 1});
+}
+
+void launch_grouped_wgrad(const Stream& stream, const GroupedConv& conv,
+                          const ConvGradients& gradients) {
+  with_16_bit_type(conv.dtype, [&](auto element) {
+    grouped::launch_tiled<grouped_wgrad_kernel<decltype(element)>>(
+        stream, conv, static_cast<float*>(gradients.workspace));
+  });
+  launch_reduction(stream, gradients, conv.tiling.partials(),
+                   {conv.height.kernel, conv.width.kernel, conv.out_channels, conv.group_in.value});
 }
 
 }  // namespace fcb

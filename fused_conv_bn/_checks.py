@@ -222,10 +222,8 @@ def _convolved_size(call: Call, weight: Tensor, geometry: Geometry, axis: int) -
 def _transposed_size(call: Call, weight: Tensor, geometry: Geometry, axis: int) -> int:
     """Of an output that the plain convolution would turn into the input."""
     extra = _sizes("output_padding", call.output_padding, 0, weight.dim() - 2)[axis]
-    stride, window = (
-        geometry.stride[axis],
-        geometry.dilation[axis] * (weight.shape[2 + axis] - 1) + 1,
-    )
+    stride = geometry.stride[axis]
+    window = geometry.dilation[axis] * (weight.shape[2 + axis] - 1) + 1
     size = (call.input.shape[2 + axis] - 1) * stride + window - 2 * geometry.padding[axis] + extra
     if extra >= stride or size < 1 or weight.shape[1] < 1:
         raise RuntimeError(f"output_padding {call.output_padding!r} or the padding is too large")

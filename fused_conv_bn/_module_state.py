@@ -127,9 +127,8 @@ def padded(conv: Any, input: Tensor) -> tuple[Tensor, Any]:
     """The input, and the zero padding that is left for the convolution."""
     if conv.padding_mode == "zeros":
         return input, conv.padding
-    return F.pad(input, conv._reversed_padding_repeated_twice, conv.padding_mode), (0,) * (
-        input.dim() - 2
-    )
+    none = (0,) * (input.dim() - 2)
+    return F.pad(input, conv._reversed_padding_repeated_twice, conv.padding_mode), none
 
 
 def batch_norm_state(bn: Any) -> tuple[Any, Any, Any, bool, float | None]:

@@ -133,6 +133,13 @@ def resized_like(x, first, last):
     return last(F.interpolate(first(x), x.shape[2:], mode="bilinear", align_corners=False))
 
 
+def pyramid(x, first, local, whole, last):
+    y = first(x)
+    near = local(y)
+    size = y.shape[-2:]
+    return last(torch.cat((near, F.interpolate(whole(y), size, mode="bilinear")), 1))
+
+
 def between(*middle, width=32):
     return nn.Sequential(unit(32, width, 1), *middle, unit(width, 32, 1))
 
@@ -185,6 +192,18 @@ CASES = {
     "sums": Case(lambda: Wired(summed, *(unit(32, 32, 1) for _ in range(4))), kinks=True),
     "bare_norm": Case(lambda: between(nn.AvgPool2d(2), norm(32), nn.AvgPool2d(1))),
     "nearest": Case(lambda: u_net(nn.Upsample(scale_factor=2)), "upsample concat"),
+    "pyramid": Case(
+        lambda: Wired(
+            pyramid,
+            unit(32, 32, 1),
+            unit(32, 24),
+            nn.Sequential(nn.AdaptiveAvgPool2d(1), conv(32, 24, 1), nn.SiLU()),
+            unit(48, 32, 1),
+        ),
+        "mean upsample concat",
+        (3, 32, 33, 17),
+        programs=2,
+    ),
     "nearest-odd": Case(lambda: between(nn.Upsample((23, 31)), width=13), "upsample"),
     "bilinear": Case(lambda: u_net(nn.Upsample(scale_factor=2, mode="bilinear"), 20), "upsample"),
     "bilinear-corners": Case(lambda: between(nn.UpsamplingBilinear2d((47, 15))), "upsample"),

@@ -245,10 +245,11 @@ def _alone(recipe, kinds, modules, input):
 
 
 @contextlib.contextmanager
-def fused_layers():
+def fused_layers(every=False):
     """Lists the fused layers that run, in words. On a GPU, all but the tiniest take the kernels.
 
-    On the CPU, where they would be left to their modules, they take the reference route.
+    On the CPU, where they would be left to their modules, they take the reference route. `every`
+    adds those that only a region has: a bare BatchNorm, and layers with none.
     """
     layers, run_call, run_program, depth = [], dispatch.run, autograd.run, 0
 
@@ -269,7 +270,9 @@ def fused_layers():
         for node, (_, scale, _, _) in zip(program.graph.nodes, scalars, strict=True):
             if not depth and isinstance(node, _graph.Layer):
                 scale = scale if node.sample_scale is None else None
-                layers.append(_in_words(node, node.activation, scale))
+                words = _in_words(node, node.activation, scale)
+                if every or (node.normalizes and words != "norm"):
+                    layers.append(words)
         return run_program(program, arguments, scalars, group)
 
     with (

@@ -26,7 +26,7 @@ class Route:
 
     @property
     def adds_residual(self):
-        return self.name != "unstored" and (self.name, self.family) != ("folded", "depthwise")
+        return self.name != "unstored" and (self.name != "folded" or self.family == "dense")
 
     @property
     def marks(self):
@@ -71,6 +71,9 @@ GRAM = Route("gram", family="dense")
 DEPTHWISE_FOLDED = Route("folded", family="depthwise")
 DEPTHWISE_STORED = Route("stored", family="depthwise")
 WIDE_ROUTES = [DENSE_FOLDED, DENSE_STORED, GRAM, DEPTHWISE_FOLDED, DEPTHWISE_STORED]
+GROUPED_FOLDED = Route("folded", family="grouped")
+GROUPED_STORED = Route("stored", family="grouped")
+GROUPED_ROUTES = [GROUPED_FOLDED, GROUPED_STORED]
 
 
 def parametrize(*routes):

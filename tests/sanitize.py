@@ -8,10 +8,10 @@ from torch import nn
 
 from fused_conv_bn._activations import Activation
 from fused_conv_bn.fusion._squeeze_excite import Recipe
-from tests import edges, regions
+from tests import between, edges, regions
 from tests.layers import DTYPES, HALF_DTYPES, Layer, fused, half_layer, leaves
 from tests.models import excite_alone, pool_alone
-from tests.routes import LIBRARY, THIN_ROUTES, WIDE_ROUTES
+from tests.routes import GROUPED_ROUTES, LIBRARY, THIN_ROUTES, WIDE_ROUTES
 
 THIN = [
     dict(size=(2, 3, 21, 37), out_channels=40, kernel=(7, 7), stride=2, padding=3),
@@ -24,17 +24,23 @@ PASSES = [
     dict(size=(3, 5, 47, 49), residual="before", activation=nn.SiLU()),
     dict(size=(40, 24, 32, 32), residual="before", activation=nn.ReLU6()),
     dict(size=(2, 520, 3, 4), residual="after", activation=nn.GELU(), training=False),
+    dict(size=(5, 21, 19, 23), residual="before", slopes=21),
 ]
 POINTWISE = dict(kernel=(1, 1), activation=nn.ReLU(), residual="before")
 WIDE = {
     "dense": [
         dict(size=(3, 72, 9, 11), out_channels=136, stride=2, padding=1, residual="before"),
         dict(size=(90, 24, 29, 27), out_channels=40, **POINTWISE),
+        dict(size=(40, 40, 39, 31), out_channels=56, padding=1, residual="before"),
     ],
     "gram": [
         dict(size=(40, 24, 29, 27), out_channels=136, **POINTWISE),
         dict(size=(3, 200, 7, 9), out_channels=72, stride=2, **POINTWISE),
         dict(size=(3, 264, 7, 9), out_channels=24, kernel=(1, 1), activation=nn.SiLU()),
+    ],
+    "grouped": [
+        dict(size=(3, 72, 17, 30), out_channels=120, groups=3, stride=2, padding=1),
+        dict(size=(9, 40, 7, 7), out_channels=40, groups=40, kernel=(7, 7), padding=3),
     ],
     "depthwise": [
         dict(size=(3, 40, 17, 30), out_channels=40, groups=40, kernel=(k, k), stride=s, padding=2)
@@ -61,7 +67,9 @@ def run_16_bit_kernels(dtype, routes):
         for options in WIDE[kind]:
             by_cudnn = kind == "dense" and "kernel" not in options
             wanted = dict(requires_grad=("bn_weight",)) if by_cudnn else {}
-            run(half_layer(route, dtype=dtype, **options, **wanted), route)
+            run(
+                half_layer(route, dtype=dtype, **options, **wanted), route, poison=kind == "grouped"
+            )
     for route, options in itertools.product(THIN_ROUTES[::2], STEMS):
         stem = half_layer(route, dtype=dtype, **options, requires_grad=("weight",), autocast=True)
         run(stem, route)
@@ -98,11 +106,19 @@ def run_across_layers(with_dense):
                 call(regions.fused_anew(net), setting.placed(torch.randn(2, *case.size[1:])))
 
 
+def run_concatenations(with_dense):
+    names = "concat-odd cross_stage dense shuffle-odd split-input nearest bilinear pyramid odd"
+    for setting in (regions.FLOAT32, *[regions.MIXED] * with_dense):
+        for case in map(between.CASES.get, names.split()):
+            twins = regions.Twins(setting, case.build(), case.size)
+            regions.step(twins.fused, twins.input)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-dense", action="store_true", help="skip the kernels that use TMA")
     skipped = "dense" if parser.parse_args().no_dense else None
-    wide_routes = [route for route in WIDE_ROUTES if route.family != skipped]
+    wide_routes = [route for route in WIDE_ROUTES + GROUPED_ROUTES if route.family != skipped]
     for dtype, layout in itertools.product(DTYPES, ["nchw", "nhwc"]):
         for options in PASSES:
             run(Layer(out_channels=None, dtype=dtype, layout=layout, **options), LIBRARY)
@@ -118,6 +134,7 @@ def main():
         run_between_layers(dtype)
     run_regions(with_dense=not skipped)
     run_across_layers(with_dense=not skipped)
+    run_concatenations(with_dense=not skipped)
     torch.cuda.synchronize()
     print("every kernel ran")
 

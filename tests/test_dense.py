@@ -1,11 +1,15 @@
 """The dense convolution kernels."""
 
 import pytest
+import torch
 from torch import nn
 
+import fused_conv_bn
+from fused_conv_bn._runtime.program import BACKWARD, FORWARD
 from tests import oracle, routes
 from tests.layers import ACTIVATIONS, HALF_DTYPES, half_layer
 from tests.models import programs_run
+from tests.regions import Setting, Sum, Twins, unit
 from tests.routes import DENSE_FOLDED, DENSE_STORED
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
@@ -31,6 +35,48 @@ SHAPES = {
     "single_pixels": dict(size=(70_000, 24, 1, 1), out_channels=16, padding=1),
     "wide_image": dict(size=(1, 24, 3, 5001), out_channels=16, padding=1),
 }
+
+
+SQUARES = {
+    "whole": dict(size=(40, 64, 56, 56), out_channels=64, padding=1),
+    "ragged": dict(size=(37, 40, 47, 63), out_channels=56, padding=1),
+    "shallow": dict(size=(21, 24, 71, 80), out_channels=24, padding=(0, 2)),
+    "deep": dict(size=(33, 200, 39, 32), out_channels=32, padding=1),
+    "wide": dict(size=(19, 72, 64, 55), out_channels=136, padding=1),
+    "two_boxes": dict(size=(20, 136, 64, 64), out_channels=128, padding=1),
+    "few": dict(size=(1, 72, 23, 16), out_channels=40, padding=1),
+    "dilated": dict(size=(40, 64, 40, 48), out_channels=64, padding=(3, 2), dilation=(3, 2)),
+    "row": dict(size=(40, 64, 32, 48), out_channels=64, kernel=(1, 7), padding=(0, 3)),
+    "column": dict(size=(40, 64, 48, 32), out_channels=64, kernel=(7, 1), padding=(3, 0)),
+    "five": dict(size=(40, 48, 40, 40), out_channels=64, kernel=(5, 5), padding=2),
+}
+
+
+@both_routes
+@dtypes
+@pytest.mark.parametrize("residual", [None, "before"])
+@pytest.mark.parametrize("shape", SQUARES)
+def test_squares_load_their_halo_once(way, shape, residual, dtype):
+    options = dict(SQUARES[shape], dtype=dtype, residual=residual, activation=nn.ReLU())
+    with programs_run() as programs:
+        oracle.check(half_layer(way, **options), way)
+    assert any(dict(step.tiles).get("squares") for step in programs[0].binary.steps(FORWARD))
+
+
+@pytest.mark.parametrize("act", [nn.ReLU, nn.SiLU])
+@pytest.mark.parametrize("size", [(40, 64, 32, 40), (37, 40, 47, 63)], ids=str)
+def test_a_dgrad_on_squares_joins_and_gathers_sums(size, act):
+    first, second, third = (unit(size[1], size[1], 3, each) for each in (act, act, nn.Identity))
+    net = nn.Sequential(first, Sum(nn.Sequential(second, third), None, act))
+    setting = Setting(torch.float16, channels_last=True, kinks=act is nn.ReLU)
+    with fused_conv_bn.use_route("stored"):
+        programs = Twins(setting, net, size).check_next()
+    dgrads = [
+        dict(s.tiles) for p in programs for s in p.binary.steps(BACKWARD) if s.name == "dense_dgrad"
+    ]
+    assert all(
+        any(tiles["squares"] and tiles[work] for tiles in dgrads) for work in ("joins", "sums")
+    )
 
 
 @both_routes

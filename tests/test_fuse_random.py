@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
+from tests.between import shuffle
 from tests.models import WIDTH, conv, devices, fused_layers, norm, twins
 
 PROGRAMS = int(os.environ.get("EXAMPLES", 300))
@@ -47,6 +48,15 @@ EXPRESSIONS = [
     "($e if $t else $e)",
     "sum(m($v) for m in self.convs) / 2",
     "torch.cat(tuple(t[:, :4] for t in ($v, $v)), 1)",
+    "torch.cat([self.layer($v), $v], dim=1)[:, 3:11]",
+    "torch.cat(list(self.layer($v).chunk(2, 1))[::-1], 1)",
+    "torch.cat(($e).split([3, 5], 1)[::-1], 1)",
+    "torch.cat((($e)[:, :3].relu_(), $v[:, 3:]), 1)",
+    "shuffle($e, 2)",
+    "F.avg_pool2d(F.interpolate($e, scale_factor=2), 2)",
+    "F.interpolate(F.max_pool2d($e, 2), x.shape[2:], mode='bilinear')",
+    "F.elu(self.conv($v) + $v, inplace=True)",
+    "F.mish($e)",
     "parts[-1]",
     "self.meddle($e)",
     "squash($e)",
@@ -201,6 +211,7 @@ def test_random_forwards(device):
             f"def forward(self, x):\n{textwrap.indent(body, '    ')}\n    return a, b, x, *parts"
         )
         namespace = {"torch": torch, "F": F, "GAIN": 0.7, "squash": torch.tanh, "Squash": Squash}
+        namespace["shuffle"] = shuffle
         exec(source, namespace)
         kind = type("Generated", (Generated,), {"forward": namespace["forward"]})
         model = kind(seed)

@@ -43,7 +43,7 @@ def transformers_mobilenet():
 
 
 TORCHVISION = "resnet50 resnext50_32x4d regnet_y_1_6gf mobilenet_v2 mobilenet_v3_large"
-TORCHVISION += " efficientnet_b0 densenet121"
+TORCHVISION += " efficientnet_b0 densenet121 shufflenet_v2_x1_0"
 ZOO = {
     **{name: lambda name=name: torchvision(name) for name in TORCHVISION.split()},
     "deeplabv3": lambda: torchvision("deeplabv3_resnet50", weights_backbone=None, aux_loss=True),
@@ -51,6 +51,9 @@ ZOO = {
     "timm resnet50": lambda: timm("resnet50"),
     "timm efficientnet_b0": lambda: timm("efficientnet_b0"),
     "timm tf_efficientnet_b0": lambda: timm("tf_efficientnet_b0"),
+    "timm hrnet": lambda: package("timm").create_model("hrnet_w18_small"),
+    "timm rexnet": lambda: timm("rexnet_100"),
+    "timm res2net": lambda: timm("res2net50_26w_4s"),
     "transformers resnet": transformers_resnet,
     "transformers mobilenet": transformers_mobilenet,
     "transformers frozen resnet": lambda: transformers_resnet(frozen=True),
@@ -86,7 +89,7 @@ def test_99_percent_of_pairs_are_fused_and_results_stay(device, name):
     if name == "faster_rcnn":  # Its choice of boxes turns a rounding into another result.
         with fused_layers() as layers:
             fused(input)
-        assert len(layers) == pairs
+        assert sum(layer.startswith("conv norm") for layer in layers) == pairs
         fused, plain = fused.backbone, plain.backbone
     for training in (False, True):
         outputs = []
@@ -94,7 +97,7 @@ def test_99_percent_of_pairs_are_fused_and_results_stay(device, name):
             for model in (fused, plain):
                 torch.manual_seed(1)
                 outputs.append(tree_leaves(model.train(training)(input)))
-        assert sum(layer.startswith("conv") for layer in layers) >= 0.99 * pairs
+        assert sum(layer.startswith("conv norm") for layer in layers) >= 0.99 * pairs
         for ours, theirs in zip(*outputs, strict=True):
             assert (ours - theirs).norm() <= 2e-3 * theirs.norm()
 

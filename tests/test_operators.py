@@ -174,8 +174,8 @@ def masked_layer(shape, dtype, channels_last, convolves):
     node = _graph.Layer(
         **dict.fromkeys(_graph.CALL_VALUES) | {name: id for id, name in enumerate(shapes)},
         geometry=Geometry((1, 1), (0, 0), (1, 1), 1, (0, 0)) if convolves else None,
-        normalizes=True, channels_last=channels_last, training=True, ranks=(0, 0), activation="relu",
-        residual_after_activation=False,
+        normalizes=True, channels_last=channels_last, training=True, ranks=(0, 0),
+        activation="relu", residual_after_activation=False,
     )  # fmt: skip
     return _graph.graph([node], {id: _graph.Value(each, each) for id, each in enumerate(layouts)})
 

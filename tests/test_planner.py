@@ -86,8 +86,9 @@ def test_the_reference_layer_needs_little_scratch(gpu, training):
         (dict(size=(4, 17, 9, 9), **HALF), "multiples of 8"),
         (dict(size=(4, 24, 90, 90), stride=9, **HALF), "stride of at most 8"),
         (dict(size=(4, 24, 300, 300), dilation=64, **HALF), "below 128"),
-        (dict(size=(4, 8, 9, 9), groups=2), "one input and one output channel in each group"),
-        (dict(size=(4, 24, 9, 9), groups=24, kernel=(7, 7), **HALF), "3x3 or 5x5"),
+        (dict(size=(4, 8, 9, 9), groups=2), "grouped kernels need a 16-bit type"),
+        (dict(size=(4, 24, 9, 9), groups=24, stride=3, **HALF), "stride of 1 or 2"),
+        (dict(size=(4, 144, 9, 9), groups=2, out_channels=144, **HALF), "too wide"),
         (dict(dilation=2), "dilated"),
         (dict(kernel=(8, 1)), "larger than 7"),
         (dict(stride=3), "larger than 2"),
@@ -179,7 +180,7 @@ def grouped_layer(width):
 
 @pytest.mark.parametrize("width", [4, 12, 24, 32, 40, 232])
 def test_groups_are_padded_where_little_is_lost(width):
-    steps = step_names(plan(grouped_layer(width)), FORWARD)
+    steps = step_names(plan(grouped_layer(width), forced="library"), FORWARD)
     assert ("copy fprop copy" in " ".join(steps)) == ("copy" in steps) == (width in (12, 24))
 
 
@@ -188,7 +189,10 @@ def test_groups_are_padded_where_little_is_lost(width):
 def test_groups_are_padded_to_the_next_power_of_two(width, padded):
     """The padded input and output are all that is large in the scratch arena."""
     bytes_per_channel = 2 * 64 * 4 * 56 * 56 * torch.bfloat16.itemsize
-    assert forward_scratch_bytes(plan(grouped_layer(width))) // bytes_per_channel == padded
+    assert (
+        forward_scratch_bytes(plan(grouped_layer(width), forced="library")) // bytes_per_channel
+        == padded
+    )
 
 
 @given(st.integers(1, 3000), st.integers(3, 300), st.integers(1, 3000), st.sampled_from([1, 3]))
@@ -196,6 +200,7 @@ def test_dense_tiles_fit_and_cover_the_output(batch, in_vectors, out_vectors, ke
     layer = Layer((batch, 8 * in_vectors, 9, 7), 8 * out_vectors, (kernel, kernel), **HALF)
     tiling = tiles(plan(layer, forced="stored"), "store")
     pixel_boxes = math.ceil(batch * (10 - kernel) * (8 - kernel) / 64)
+    pixel_boxes = batch if tiling["squares"] else pixel_boxes  # An image is less than a square.
     assert tiling["tiles"] * tiling["tile_n"] + tiling["longer_tiles"] == pixel_boxes
     assert 1 <= tiling["tile_n"] <= 4 - (tiling["longer_tiles"] > 0)
     assert tiling["grid_m"] == math.ceil(layer.out_channels / (64 * tiling["tile_m"]))

@@ -49,7 +49,7 @@ def geometries(draw, thin):
 
 @st.composite
 def wide_geometries(draw, route):
-    """For the dense and depthwise families."""
+    """For the dense, depthwise and grouped families."""
     in_channels, out_channels = (8 * draw(st.integers(least, 42)) for least in (3, 1))
     groups, kernel, padding = 1, draw(pairs(1, 4)), draw(pairs(0, 3))
     stride, dilation = draw(st.just((1, 1)) | pairs(1, 3)), draw(pairs(1, 2))
@@ -59,6 +59,11 @@ def wide_geometries(draw, route):
         in_channels = groups = out_channels
         kernel, stride = (2 * (draw(st.sampled_from(sizes)),) for sizes in ([3, 5], [1, 2]))
         padding, dilation = draw(pairs(0, kernel[0] - 1)), (1, 1)
+    if route.family == "grouped":
+        unit = draw(st.sampled_from([1, 2, 4, 8, 8]))
+        groups, stride = 8 // unit * draw(st.integers(2, 9)), draw(pairs(1, 2))
+        in_channels, out_channels = (groups * unit * draw(st.integers(1, 4)) for _ in range(2))
+        assume(in_channels > groups or kernel != (3, 3))
     image = [
         max(1, d * (k - 1) + 1 - 2 * p) + draw(st.integers(0, 40))
         for k, d, p in zip(kernel, dilation, padding, strict=True)
@@ -118,11 +123,15 @@ def test_random_stem(way, data, seed):
     check_in_channels_last(data.draw(layers(way, geometry, HALF_DTYPES)), way, seed, "input")
 
 
-@routes.parametrize(*routes.WIDE_ROUTES)
+@routes.parametrize(*routes.WIDE_ROUTES, *routes.GROUPED_ROUTES)
 @given(data=st.data(), seed=st.integers(0, 1000))
 def test_random_wide_layer(way, data, seed):
     layer = data.draw(layers(way, data.draw(wide_geometries(way)), HALF_DTYPES))
-    if layer.scale == "per_sample" and way in (routes.GRAM, routes.DENSE_FOLDED):
+    if layer.scale == "per_sample" and way in (
+        routes.GRAM,
+        routes.DENSE_FOLDED,
+        routes.GROUPED_FOLDED,
+    ):
         layer = dataclasses.replace(layer, scale=1.0)
     check_in_channels_last(layer, way, seed)
 

@@ -1,5 +1,6 @@
 """Random networks of concatenations, slices, shuffles, sums and upsampling, around small layers."""
 
+import dataclasses
 import os
 import random
 
@@ -64,7 +65,9 @@ class RandomWiring(nn.Module):
             alike = [index for index, other in enumerate(widths) if other == width]
             return kind, (source, draw.choice(alike)), 0, width
         step = 8 if width >= 16 and draw.random() < 0.7 else 1
-        first, last = sorted(draw.sample(range(0, width + 1, step), 2))
+        # Of a single channel, a later BatchNorm cancels nearly all gradients, and leaves noise.
+        first = draw.randrange(0, width - 3, step)
+        last = min(draw.randrange(first + max(step, 3), width + step, step), width)
         return "slice", (source,), (first, last), last - first
 
     def forward(self, x):
@@ -93,11 +96,14 @@ def random_block(draw, channels, kinks):
         draw.choice([1, 3]),
     )
     kind = draw.choice(
-        ["unit", "unit", "unit", "depthwise", "bare", "before", "resized", "excited"]
+        ["unit", "unit", "unit", "depthwise", "bare", "before", "grouped", "resized", "excited"]
     )
     if kind == "depthwise":
         layer = unit(channels, channels, 3, act, groups=channels)
         return layer if draw.random() < 0.6 else nn.Sequential(layer.conv, act()), channels
+    if kind == "grouped" and channels % 8 == 0:
+        groups = draw.choice([2, channels // 8, channels // 4])
+        return unit(channels, channels, 3, act, groups=groups), channels
     if kind == "bare":
         return nn.Sequential(conv(channels, width, kernel, bias=draw.random() < 0.6), act()), width
     if kind == "before":
@@ -112,10 +118,13 @@ def random_block(draw, channels, kinks):
     return nn.Sequential(layer, Excitation(width)) if kind == "excited" else layer, width
 
 
-def drawn(seed):
+def drawn(seed, is_sharp=False):
+    """A sharp one has kinks only in float32, where its input can keep clear of them."""
     draw = random.Random(seed)
     torch.manual_seed(seed)
     setting = random_setting(draw)
+    if is_sharp and setting.dtype != torch.float32:
+        setting = dataclasses.replace(setting, kinks=False)
     size = (
         draw.choice([3, 4]),
         draw.choice(WIDTHS),
@@ -150,7 +159,7 @@ def test_a_random_wirings_step(seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", SEEDS[::3])
 def test_a_random_wirings_second_order(seed):
-    setting, net, size, _ = drawn(seed)
+    setting, net, size, _ = drawn(seed, is_sharp=True)
     assert twins_of(setting, net, size).check_next(second_order, same_bits=False)
 
 

@@ -584,7 +584,7 @@ WITH_A_MEMBER_ALONE = {
     "reflect padding": (lambda: chain(unit(padding_mode="reflect")), [2, 1, 2]),
     "broadcast residual": (AddsMean, [2, 1, 2]),
     "dilated pool": (lambda: chain(nn.MaxPool2d(3, 2, 1, dilation=2)), [2, 2]),
-    "ragged pool": (lambda: chain(unit(16, 5), nn.MaxPool2d(2), unit(5, 16)), [3, 3]),
+    "wide pool": (lambda: chain(nn.MaxPool2d(17, 1, 8)), [2, 2]),
     "large excitation": (
         lambda: chain(unit(16, 528, 1), Excitation(528, 512), unit(528, 16, 1)),
         [3, 3],

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 PAIRS = 81  # In YOLO11n.
 
@@ -26,9 +27,14 @@ def test_fused_training_has_the_plain_losses_and_checkpoints(tmp_path):
     command = [sys.executable, "-m", "tests.yolo_training", tmp_path]
     subprocess.run(command, cwd=Path(__file__).parents[1], env=os.environ | offline, check=True)
 
-    plain, fused = json.loads((tmp_path / "runs.json").read_text()).values()
+    plain, fused, folded = json.loads((tmp_path / "runs.json").read_text()).values()
     after_a_step, after_an_epoch, after_validation = fused["layers"]
     assert after_a_step == PAIRS and after_validation - after_an_epoch >= PAIRS
     assert len(fused["losses"]) == 4 and fused["losses"] == pytest.approx(plain["losses"], rel=5e-3)
     assert fused["sums"] == pytest.approx(plain["sums"], rel=1e-2, abs=1e-2)
     assert b"fused_conv_bn" not in (tmp_path / "fused/weights/last.pt").read_bytes()
+
+    *still_fused, unpickled = folded
+    assert all(each["error"] < 1e-2 for each in folded) and unpickled["regions"] == 0
+    assert all(10 <= each["regions"] <= 40 for each in still_fused)
+    assert not torch.cuda.is_available() or all(each["layers"] >= PAIRS for each in still_fused)

@@ -4,7 +4,9 @@ It runs as a process of its own, since importing Ultralytics changes threads and
 """
 
 import contextlib
+import copy
 import json
+import pickle
 import random
 import sys
 from pathlib import Path
@@ -14,7 +16,7 @@ from PIL import Image, ImageDraw
 from ultralytics import YOLO
 
 import fused_conv_bn
-from tests.models import fused_layers
+from tests.models import fused_layers, regions_begun
 from tests.test_docs import examples
 
 SIZE = 96
@@ -44,7 +46,7 @@ def train(folder, name, callback=None):
     with fused_layers() if callback else contextlib.nullcontext([]) as layers:
 
         def count(trainer, event):
-            counts.setdefault(event, len(layers))
+            counts.setdefault(event, sum(layer.startswith("conv norm") for layer in layers))
 
         if callback:
             yolo.add_callback("on_train_start", callback)
@@ -56,6 +58,24 @@ def train(folder, name, callback=None):
             optimizer="SGD", lr0=1e-4, warmup_epochs=0, plots=False, project=folder, name=name,
         )  # fmt: skip
     return {"losses": losses, "layers": list(counts.values())}
+
+
+@torch.no_grad()
+def serve_folded(weights):
+    """As `predict` does, with `fuse` before and after the folding. Then a copy and a pickle."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    plain, early, late = (YOLO(weights).model.float().to(device).eval() for _ in range(3))
+    fused_conv_bn.fuse(early)
+    for model in (plain, early, late):
+        model.fuse(verbose=False)
+    fused_conv_bn.fuse(late)
+    images, results = torch.rand(2, 3, SIZE, SIZE, device=device), []
+    for model in (early, late, copy.deepcopy(late), pickle.loads(pickle.dumps(late))):
+        regions = regions_begun(model, images)
+        with fused_layers(every=True) as layers:
+            error = (model(images)[0] - plain(images)[0]).abs().max().item()
+        results.append({"error": error, "regions": regions, "layers": len(layers)})
+    return results
 
 
 if __name__ == "__main__":
@@ -70,4 +90,5 @@ if __name__ == "__main__":
     for name, run in runs.items():
         model = YOLO(folder / name / "weights/last.pt").model
         run["sums"] = [tensor.double().abs().sum().item() for tensor in model.state_dict().values()]
+    runs["folded"] = serve_folded(folder / "fused/weights/last.pt")
     (folder / "runs.json").write_text(json.dumps(runs))

@@ -41,6 +41,9 @@ void allow_all_shared_memory(const Stream& stream) {
   int bytes = 0;
   check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, stream.device),
         "reading the shared memory limit");
+  cudaFuncAttributes own{};
+  check(cudaFuncGetAttributes(&own, kKernel), "reading a kernel's attributes");
+  bytes -= own.sharedSizeBytes;
   check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
         "raising the shared memory limit");
   done_in = stream.context;
@@ -49,7 +52,8 @@ void allow_all_shared_memory(const Stream& stream) {
 // The kernel must call wait_for_previous_kernel() before it touches global memory.
 template <auto kKernel, class... Args>
 void launch(const Stream& stream, dim3 grid, int threads, int shared_bytes, const Args&... args) {
-  if (shared_bytes > (48 << 10)) allow_all_shared_memory<kKernel>(stream);
+  constexpr int kSurelyAllowed = 46 << 10;  // Static shared memory counts towards the 48 KB.
+  if (shared_bytes > kSurelyAllowed) allow_all_shared_memory<kKernel>(stream);
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;

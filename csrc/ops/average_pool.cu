@@ -76,6 +76,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, 4)
     average_pool_backward_kernel(const __grid_constant__ Windows pool, const Average average,
                                  const uint4* grad_output, uint4* grad_input) {
+  constexpr int kInFlight = 3;
   const Windows::Axis &height = pool.height, &width = pool.width;
   const int index = blockIdx.x * kThreads + threadIdx.x, cell_index = pool.vectors.divide(index);
   const int vector = index - cell_index * pool.vectors.value;
@@ -98,12 +99,22 @@ __global__ void __launch_bounds__(kThreads, 4)
         const int line = (cell.sample * height.out_size.value + row) * width.out_size.value;
         const Extent rows(height, average, row);
 #pragma unroll 1
-        for (int column = first_window(width, x); column <= last_column; ++column) {
-          float values[kLanes<T>];
-          unpack<T>(grad_output[(line + column) * pool.vectors.value + vector], values);
-          const float weight = weight_of(average, rows, {width, average, column});
+        for (int first = first_window(width, x); first <= last_column; first += kInFlight) {
+          uint4 loaded[kInFlight];
 #pragma unroll
-          for (int i = 0; i < kLanes<T>; ++i) sums[i] = fmaf(values[i], weight, sums[i]);
+          for (int k = 0; k < kInFlight; ++k) {
+            if (first + k <= last_column)
+              loaded[k] = grad_output[(line + first + k) * pool.vectors.value + vector];
+          }
+#pragma unroll
+          for (int k = 0; k < kInFlight; ++k) {
+            if (first + k > last_column) break;
+            float values[kLanes<T>];
+            unpack<T>(loaded[k], values);
+            const float weight = weight_of(average, rows, {width, average, first + k});
+#pragma unroll
+            for (int i = 0; i < kLanes<T>; ++i) sums[i] = fmaf(values[i], weight, sums[i]);
+          }
         }
       }
       const int line = (cell.sample * height.size + y - height.padding) * width.size;

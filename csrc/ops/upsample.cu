@@ -8,7 +8,7 @@
 namespace fcb {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = Upsampling::kThreads;
 
 // The two input positions that an output position lies between.
 struct Neighbours {
@@ -91,16 +91,19 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kInFlight = 4;
   const Upsampling::Axis &height = params.height, &width = params.width;
   const Interpolation interpolation = params.interpolation;
-  const int index = blockIdx.x * kThreads + threadIdx.x, number = params.vectors.divide(index);
+  const int own = params.team_width.value, members = params.team_width.divide(kThreads);
+  const int member = params.team_width.divide(threadIdx.x);
+  const int index = (blockIdx.x - member) * own + threadIdx.x,
+            number = params.vectors.divide(index);
   const Pixel pixel(number, height.size, width.size);
   const Readers rows(height, interpolation, pixel.row), columns(width, interpolation, pixel.column);
   wait_for_previous_kernel();
-  if (pixel.sample >= params.batch) return;
+  const bool exists = pixel.sample < params.batch;
   grad_output += index - number * params.vectors.value;
   const int64_t pitch = params.vectors.value + gap;
 
   float sums[kLanes<T>] = {};
-  for (int row = rows.begin; row < rows.end; ++row) {
+  for (int row = rows.begin + member; exists && row < rows.end; row += members) {
     const float of_row = Neighbours(height, interpolation, row).weight_of(pixel.row);
     const int line = (pixel.sample * height.out_size.value + row) * width.out_size.value;
     for (int column = columns.begin; column < columns.end; column += kInFlight) {
@@ -117,19 +120,29 @@ __global__ void __launch_bounds__(kThreads)
       }
     }
   }
-  grad_input[index] = pack<T>(sums);
+  if (members > 1) {
+    __shared__ float shares[kLanes<T>][kThreads];
+#pragma unroll
+    for (int i = 0; i < kLanes<T>; ++i) shares[i][threadIdx.x] = sums[i];
+    __syncthreads();
+    for (int other = threadIdx.x + own; member == 0 && other < kThreads; other += own) {
+#pragma unroll
+      for (int i = 0; i < kLanes<T>; ++i) sums[i] += shares[i][other];
+    }
+  }
+  if (exists && member == 0) grad_input[index] = pack<T>(sums);
 }
 
-int blocks_for(const Upsampling& upsampling, const Divisor& height, const Divisor& width) {
-  return ceil_div(upsampling.batch * height.value * width.value * upsampling.vectors.value,
-                  kThreads);
+int vectors_of(const Upsampling& upsampling, const Divisor& height, const Divisor& width) {
+  return upsampling.batch * height.value * width.value * upsampling.vectors.value;
 }
 
 }  // namespace
 
 void launch_upsample(const Stream& stream, const Upsampling& upsampling, const void* input,
                      void* output, int32_t gap) {
-  const int blocks = blocks_for(upsampling, upsampling.height.out_size, upsampling.width.out_size);
+  const int blocks = ceil_div(
+      vectors_of(upsampling, upsampling.height.out_size, upsampling.width.out_size), kThreads);
   with_type(upsampling.dtype, [&](auto element) {
     launch<upsample_kernel<decltype(element)>>(stream, blocks, kThreads, 0, upsampling,
                                                static_cast<const uint4*>(input),
@@ -139,7 +152,8 @@ void launch_upsample(const Stream& stream, const Upsampling& upsampling, const v
 
 void launch_upsample_backward(const Stream& stream, const Upsampling& upsampling,
                               const void* grad_output, int32_t gap, void* grad_input) {
-  const int blocks = blocks_for(upsampling, upsampling.height.size, upsampling.width.size);
+  const int blocks = ceil_div(vectors_of(upsampling, upsampling.height.size, upsampling.width.size),
+                              upsampling.team_width.value);
   with_type(upsampling.dtype, [&](auto element) {
     launch<upsample_backward_kernel<decltype(element)>>(stream, blocks, kThreads, 0, upsampling,
                                                         static_cast<const uint4*>(grad_output), gap,

@@ -9,6 +9,8 @@ namespace fcb {
 enum class Interpolation : int32_t { kNearest, kLinear, kLinearFromCorners };
 
 struct Upsampling {
+  static constexpr int kThreads = 256;
+
   struct Axis {
     Divisor size, out_size;
     float scale;  // From the output's coordinates to the input's, as PyTorch has it.
@@ -19,6 +21,7 @@ struct Upsampling {
   int32_t batch;
   Divisor vectors;  // Of a pixel.
   Axis height, width;
+  Divisor team_width;  // Backward's block writes so many vectors. Its other threads share the rows.
 };
 
 // A `gap` of so many vectors follows each pixel of the larger tensor.

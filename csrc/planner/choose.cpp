@@ -1,4 +1,5 @@
 // Chooses a layer's route: the one whose steps take the fewest cycles, backward's included.
+#include "conv/depthwise/tiling.h"
 #include "conv/thin/params.h"
 #include "planner/routes.h"
 #include "sweep/tiling.h"
@@ -122,7 +123,7 @@ LayerSite describe(const Outline& outline, const Layer& layer) {
     facts.shape.out_channels = input.layout.shape[1];
     facts.channels_last |= input.layout.shape != size;
   }
-  site.is_pooled = is_pooled(outline, layer),
+  site.is_pooled = is_pooled(outline, layer);
   site.is_concatenated = is_concatenated(outline, layer);
   return site;
 }
@@ -166,9 +167,12 @@ Drafted draft_node(const Outline& outline, const Layer& layer) {
                                               : "the convolution is 3D");
   } else {
     const bool is_thin = site.facts.shape.in_channels <= ThinTiling::kMaxChannels;
-    (site.facts.groups > 1 ? offer_depthwise_routes
-     : is_thin             ? offer_thin_routes
-                           : offer_dense_routes)(site, offers);
+    if (site.facts.groups == 1) {
+      (is_thin ? offer_thin_routes : offer_dense_routes)(site, offers);
+    } else {
+      (depthwise_obstacle(site.facts) ? offer_grouped_routes : offer_depthwise_routes)(site,
+                                                                                       offers);
+    }
     offer_gram_route(site, offers);
   }
   offer_library_route(site, offers);

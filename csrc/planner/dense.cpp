@@ -14,6 +14,7 @@ Tiles describe(const DenseTiling& tiling) {
           {"tiles", tiling.tiles},
           {"tile_n", tiling.tile_n},
           {"longer_tiles", tiling.longer_tiles},
+          {"squares", tiling.squares.halo_bytes > 0},
           {"stages", tiling.stages},
           {"buffers", tiling.buffers},
           {"shared_bytes", tiling.shared_bytes()}};

@@ -29,7 +29,8 @@ struct DgradStep {
             {{"joins", share.buffer != kAbsent},
              {"subsampled", share.subsampling.skips_pixels()},
              {"masks", mask != kAbsent},
-             {"sums", sums.has_value()}},
+             {"sums", sums.has_value()},
+             {"squares", planned.conv.tiling.squares.halo_bytes > 0}},
             {operands.terms[0].input, operands.terms[1].input, share.buffer, output,
              sums ? sums->y : kAbsent}};
   }
@@ -96,7 +97,8 @@ void DenseDgrad::add_to(LayerDraft& draft, const DgradOperands& operands) const 
     if (edge_.is_followed) work.subsampled = {step.output, subsampling};
   }
   if (edge_.join_cycles)
-    work.join = {draft.steps[kBackward].size(), step, /*takes_subsampled=*/true};
+    work.join = {draft.steps[kBackward].size(), step,
+                 /*takes_subsampled=*/!planned_.conv.tiling.squares};
   draft.add(kBackward, step({}));
 
   if (step.sums) draft.add(kBackward, merge_sums_step(*step.sums, step.sums->partials, partials));

@@ -188,7 +188,6 @@ void offer_expansion(LayerDraft& draft) {
 
 void offer_depthwise_routes(const LayerSite& site, Offers& offers) {
   const LayerFacts& facts = site.facts;
-  if (const char* obstacle = depthwise_obstacle(facts)) return offers.rule_out(obstacle);
   const Choice<DepthwiseConv> depthwise = choice_for(site, DepthwiseInput::kWritten);
 
   if (offers.wants(Route::kFolded, depthwise_folding_obstacle(facts))) {

@@ -277,7 +277,9 @@ void LayerDraft::gather_sums(const BackwardOperands& backward, BufferId g) {
             {{"joins", share.buffer != kAbsent}},
             own.gapped()};
   };
-  if (g != kAbsent && saved_kind == SavedActivation::kMask)
+  // A residual that is added afterwards needs the whole gradient, as it came.
+  const bool passes_on = site.facts.has_residual && site.facts.residual_after_activation;
+  if (g != kAbsent && saved_kind == SavedActivation::kMask && !passes_on)
     output_join = {steps[kBackward].size(), step_with};
   add(kBackward, step_with({}));
   exchange_corrections(backward);

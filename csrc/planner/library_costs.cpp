@@ -18,7 +18,15 @@ double product_cycles(const LayerFacts& layer, const DeviceFacts& device) {
   const int64_t taps = shape.kernel_height * shape.kernel_width;
   const double seen = std::min(1.0, 1.0 * taps / (shape.stride_height * shape.stride_width));
   const double memory = memory_cycles(layer.output_bytes() + seen * layer.input_bytes(), device);
-  if (layer.groups > 1) return 2 * memory;
+  if (layer.groups > 1) {
+    // Its kernels for 16 bits are at their best on groups of a power of two, from 16 channels up.
+    const int64_t width = shape.in_channels / layer.groups;
+    const bool is_square = shape.in_channels == shape.out_channels && taps > 1 && width >= 4 &&
+                           (width & (width - 1)) == 0;
+    return memory * (layer.dtype == DType::kFloat32 || (is_square && width >= 16) ? 2
+                     : is_square                                                  ? 3
+                                                                                  : 8);
+  }
 
   // It has no fast kernels for thin inputs, least of all where it must pad a pixel to a vector.
   const int lanes = kVectorBytes / element_bytes(layer.dtype);

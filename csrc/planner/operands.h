@@ -2,6 +2,7 @@
 #pragma once
 
 #include "conv/dense/params.h"
+#include "conv/grouped/params.h"
 #include "program/frame.h"
 
 namespace fcb {
@@ -124,14 +125,16 @@ inline void place_term(const Frame& frame, BufferId input, BufferId weight, Dens
   term.input = frame.at(input), term.patches.gap = frame.gap(input), term.weight = frame.at(weight);
 }
 
-// Of a ThinConv, a DepthwiseConv or a DenseConv.
+// Of any family's convolution.
 template <class Planned>
 struct ConvOperands {
   Planned conv;
   BufferId input, weight, output;
 
   Buffers gapped() const {
-    return std::is_same_v<Planned, DenseConv> ? Buffers{input, output} : Buffers{};
+    constexpr bool kTakesGaps =
+        std::is_same_v<Planned, DenseConv> || std::is_same_v<Planned, GroupedConv>;
+    return kTakesGaps ? Buffers{input, output} : Buffers{};
   }
 
   Planned at(const Frame& frame) const {
@@ -141,6 +144,9 @@ struct ConvOperands {
       placed.output_gap = frame.gap(output);
     } else {
       placed.input = frame.at(input), placed.weight = frame.at(weight);
+    }
+    if constexpr (std::is_same_v<Planned, GroupedConv>) {
+      placed.input_gap = frame.gap(input), placed.output_gap = frame.gap(output);
     }
     placed.output = frame.at(output);
     return placed;

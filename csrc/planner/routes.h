@@ -31,6 +31,7 @@ class Offers {
 void offer_thin_routes(const LayerSite& site, Offers& offers);
 void offer_dense_routes(const LayerSite& site, Offers& offers);
 void offer_depthwise_routes(const LayerSite& site, Offers& offers);
+void offer_grouped_routes(const LayerSite& site, Offers& offers);
 void offer_gram_route(const LayerSite& site, Offers& offers);
 void offer_library_route(const LayerSite& site, Offers& offers);
 

@@ -20,7 +20,6 @@ Upsampling::Axis describe(Interpolation interpolation, int64_t size, int64_t out
 }  // namespace
 
 Drafted draft_node(const Outline& outline, const Upsample& upsample) {
-  constexpr int64_t kLargestGrowth = 256;  // A thread of backward adds up so many pixels and more.
   constexpr int64_t kExactPositions = 1 << 22;
   const Layout out = outline.graph.values[upsample.output].layout.padded();
   Extents shape = outline.graph.values[upsample.input].layout.shape;
@@ -30,14 +29,19 @@ Drafted draft_node(const Outline& outline, const Upsample& upsample) {
       std::max(out.shape[3], out.shape[4]) >= kExactPositions) {
     return "the image is too large";
   }
-  if (out.elements() > kLargestGrowth * in.elements()) return "each pixel grows into too many";
+  // Where few pixels grow into many, threads of backward share each one's rows.
+  const int64_t filling =
+      1024 * outline.target.device.multiprocessors / (in.bytes() / kVectorBytes);
+  int32_t members = 1;
+  while (2 * members <= std::min({filling, out.shape[3] / shape[3], int64_t{64}})) members *= 2;
   const Interpolation interpolation = upsample.interpolation;
   const Upsampling plan{out.dtype,
                         interpolation,
                         static_cast<int32_t>(shape[0]),
                         Divisor(shape[1] / out.lanes()),
                         describe(interpolation, shape[3], out.shape[3], upsample.factors[0]),
-                        describe(interpolation, shape[4], out.shape[4], upsample.factors[1])};
+                        describe(interpolation, shape[4], out.shape[4], upsample.factors[1]),
+                        Divisor(Upsampling::kThreads / members)};
 
   Draft draft(outline, upsample.output, out);
   draft.decision.route = "upsample";

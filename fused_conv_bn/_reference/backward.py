@@ -103,9 +103,7 @@ class _Builder:
 
     def _value(self, node: Layer | Excite, name: str, kept: Kept) -> Tensor:
         id = getattr(node, name)
-        if (
-            name == "input" and name not in kept
-        ):  # Its layer has just computed it, or none needs it.
+        if name == "input" and name not in kept:  # It was just computed again, or is not needed.
             return self._history(id)
         shape = self._values[id].layout.shape
         return _grafted(_unpadded(kept[name], shape).reshape(shape), self.histories.get(id))
@@ -194,13 +192,15 @@ class _Builder:
 
     def _concat(self, node: Concat) -> Tensor:
         pieces = [self._history(id).narrow(1, *channels).float() for id, *channels in node.pieces]
-        return torch.cat(pieces, 1).unflatten(1, (node.groups, -1)).transpose(1, 2).flatten(1, 2)
+        grouped = torch.unflatten(torch.cat(pieces, 1), 1, (node.groups, -1))
+        return grouped.transpose(1, 2).flatten(1, 2)
 
     def _upsample(self, node: Upsample) -> Tensor:
         shape, is_linear = self._values[node.output].layout.shape, node.interpolation != "nearest"
         output: Tensor = F.interpolate(
             self.histories[node.input].float(),
-            *((None, node.factors) if all(node.factors) else (shape[2:], None)),
+            size=None if all(node.factors) else shape[2:],
+            scale_factor=node.factors if all(node.factors) else None,
             mode="bilinear" if is_linear else "nearest",
             align_corners=node.interpolation != "linear" if is_linear else None,
         )

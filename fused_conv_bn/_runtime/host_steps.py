@@ -47,7 +47,7 @@ def run(
 
 
 def _convolve(step: str, input: Tensor, weight: Tensor, output: Tensor, *window: Any) -> None:
-    options = *window, False, (0,) * len(window[0]), input.shape[1] // weight.shape[1]
+    options: Any = *window, False, (0,) * len(window[0]), input.shape[1] // weight.shape[1]
     if step == "fprop":
         output.copy_(torch.convolution(input, weight, None, *options))
         return

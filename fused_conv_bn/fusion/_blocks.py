@@ -21,6 +21,7 @@ from fused_conv_bn.fusion import (
     _frozen,
     _known,
     _matching,
+    _ordering,
     _splicing,
     _swish,
 )
@@ -42,7 +43,7 @@ class _Part:
 
     def __init__(self, trace: tracing.Trace) -> None:
         self.trace = trace
-        trace.nodes = _swish.collapse(_frozen.collapse(trace.nodes))
+        trace.nodes = _ordering.sizes_first(_swish.collapse(_frozen.collapse(trace.nodes)))
         self.matches = _matching.match(trace.nodes, trace.guards)
         early = trace.nodes  # What follows unseen code belongs to a stretch.
         if trace.first_unseen in early:

@@ -20,8 +20,8 @@ class Recipe(NamedTuple):
 
     kind: str  # "concat", "slice", "chunk", "split" or "shuffle".
     sizes: Any = None  # A slice's ends, the argument of chunk or split, or a shuffle's groups.
-    index: int = 0  # Which of a chunk's or a split's slices it is, and
-    count: int | None = None  # how many the code expects.
+    item: int = 0  # Which of a chunk's or a split's slices it is, and
+    items: int | None = None  # how many the code expects.
     rank: int = 2  # The least that its input must have.
 
 
@@ -55,19 +55,20 @@ def channels_of(recipe: Recipe, channels: int) -> range | None:
     if type(sizes) is int:
         size = -(-channels // sizes) if recipe.kind == "chunk" else sizes
         sizes = [min(size, channels - first) for first in range(0, channels, size)]
-    if sum(sizes) != channels or recipe.count not in (None, len(sizes)):
+    if sum(sizes) != channels or recipe.items not in (None, len(sizes)):
         return None
-    if not -len(sizes) <= recipe.index < len(sizes):
+    if not -len(sizes) <= recipe.item < len(sizes):
         return None
-    first = sum(sizes[: recipe.index])
-    return range(first, first + sizes[recipe.index])
+    first = sum(sizes[: recipe.item])
+    return range(first, first + sizes[recipe.item])
 
 
-def find(nodes: list[Node], users: _Users) -> Iterator[Rearrangement]:
-    for position, node in enumerate(nodes):
+def find(position: Mapping[Node, int], users: _Users) -> Iterator[Rearrangement]:
+    """Among the nodes that have a position."""
+    for node in position:
         if node.effect is Effect.ANY:
             continue
-        if found := _concatenation(node) or _slice(node) or _shuffle(nodes, position, users):
+        if found := _concatenation(node) or _slice(node) or _shuffle(node, position, users):
             yield found
         yield from _items(node, users)
 
@@ -118,8 +119,7 @@ def _items(node: Node, users: _Users) -> Iterator[Rearrangement]:
 _VIEWS = ("view", "reshape", torch.reshape)
 
 
-def _shuffle(nodes: list[Node], position: int, users: _Users) -> Rearrangement | None:
-    last = nodes[position]
+def _shuffle(last: Node, position: Mapping[Node, int], users: _Users) -> Rearrangement | None:
     if last.target not in _VIEWS or not last.inputs:
         return None
     swap = last.args[0] if last.args else None
@@ -144,11 +144,14 @@ def _shuffle(nodes: list[Node], position: int, users: _Users) -> Rearrangement |
     parts |= {
         user for part in parts - {last} for user in users[part] if _size_of(user, input, set())
     }
-    own = nodes[position + 1 - len(parts) : position + 1]
     is_closed = all(parts.issuperset(users[part]) for part in parts - {last})
-    if set(own) != parts or not is_closed or any(part.effect is Effect.ANY for part in parts):
+    if not is_closed or any(part.effect is Effect.ANY or part not in position for part in parts):
         return None
-    return Rearrangement(tuple(own), (input,), Recipe("shuffle", groups))
+    # Nothing else may run between the first view, which shows the input's writes, and the copy.
+    own = tuple(sorted(parts, key=position.__getitem__))
+    if position[last] - position[first] != len(own) - 1 - own.index(first):
+        return None
+    return Rearrangement(own, (input,), Recipe("shuffle", groups))
 
 
 def _swaps_groups(node: Node) -> bool:

@@ -93,10 +93,8 @@ def arguments_of(node: Node, *names: str, **defaults: Any) -> dict[str, Any] | N
     """By name, for a call of a function with these parameters. None unless they bind."""
     order = (*names, *defaults)
     given = dict(zip(order, node.args, strict=False)) | node.kwargs
-    binds = len(given) == len(node.args) + len(node.kwargs) and set(names) <= set(given) <= set(
-        order
-    )
-    return defaults | given if binds else None
+    has_all = len(given) == len(node.args) + len(node.kwargs)
+    return defaults | given if has_all and set(names) <= set(given) <= set(order) else None
 
 
 def is_stock(module: nn.Module) -> bool:
@@ -185,9 +183,8 @@ _ACTIVATIONS: dict[Any, Callable[..., Applied | None]] = {
 
 def activation_of(node: Node) -> Applied | None:
     if isinstance(node.target, Place) and callee_of(node) is nn.PReLU:
-        return (
-            Applied(Activation("leaky_relu"), False, node.target) if is_plain_call(node) else None
-        )
+        applied = Applied(Activation("leaky_relu"), False, node.target)
+        return applied if is_plain_call(node) else None
     read = _ACTIVATIONS.get(node.target)
     if read is None or not is_constant((node.args[1:], node.kwargs)):
         return None

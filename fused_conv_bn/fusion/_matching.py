@@ -49,7 +49,7 @@ class Chain:
 
     @property
     def place(self) -> Place | None:
-        return self.norm and self.norm.place
+        return self.norm.place if self.norm else None
 
     @property
     def images(self) -> tuple[Node, ...]:
@@ -90,7 +90,7 @@ class Chain:
             ranks=tuple(sorted({2, 3, 4, 5}.intersection(*ranks))),
             is_transposed=role is Role.TRANSPOSED,
             same_padding=role is Role.SAME_CONVOLUTION,
-            frozen_eps=self.norm and self.norm.setting,
+            frozen_eps=self.norm.setting if self.norm else None,
             scale=1.0 if self.scale is None else self.scale,
             stochastic_depth=self.stochastic_depth,
             activation=self.activation,
@@ -255,12 +255,8 @@ def _extend(chain: Chain, node: Node) -> Chain | None:
             add="in_place" if node.target in _known.IN_PLACE else "left" if is_right else "right",
             before_add=chain,
         )
-    if (
-        activated
-        or chain.norm is None
-        or chain.scale is not None
-        or type(other) not in (int, float)
-    ):
+    has_room = chain.norm is not None and not activated and chain.scale is None
+    if not has_room or type(other) not in (int, float):
         return None
     if node.target in _known.PRODUCTS and math.isfinite(other):
         return replace(longer, scale=float(other))

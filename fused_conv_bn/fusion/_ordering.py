@@ -1,6 +1,7 @@
-"""Guards that a BatchNorm which runs later than in PyTorch has its statistics to itself."""
+"""What may run at another time than in PyTorch: a look at a size earlier, and a BatchNorm later."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,14 +10,42 @@ from torch import Tensor, nn
 
 from fused_conv_bn._checks import PLAIN_TYPES
 from fused_conv_bn._torch_compat import has_storage
+from fused_conv_bn.fusion._tracer import formulas
 from fused_conv_bn.fusion._tracer.guards import Guards
-from fused_conv_bn.fusion._tracer.nodes import NORMS, Node, Role
+from fused_conv_bn.fusion._tracer.nodes import NORMS, Node, Role, is_constant
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
+def sizes_first(nodes: list[Node]) -> list[Node]:
+    """Moves each look at a tensor's shape to where that is made, so that it ends no region."""
+    behind: dict[Node, list[Node]] = {}  # Each node that stays, and those that follow it now.
+    anchors: dict[Node, Node] = {}  # Of the tensors whose shapes cannot have changed, and those.
+    for node in nodes:
+        source = node.args[0] if node.args and is_constant((node.args[1:], node.kwargs)) else None
+        if isinstance(source, Node) and source in anchors and _reads_shape(node, source):
+            anchors[node] = anchors[source]
+            behind[anchors[node]].append(node)
+            continue
+        behind[node] = [node]
+        if formulas.may_change_a_shape(node):
+            anchors.clear()
+        elif node.known_type is Tensor:
+            anchors[node] = node
+    return list(itertools.chain.from_iterable(behind.values()))
+
+
+def _reads_shape(node: Node, source: Node) -> bool:
+    """In a way that cannot fail, unless the tensor has too few dimensions."""
+    if source.known_type is not Tensor:
+        return node.target is operator.getitem and type(node.args[1]) in (int, slice)
+    return node.target == "size" or (node.target is getattr and node.args[1] == "shape")
+
+
 def guard_statistics(nodes: list[Node], chains: Sequence[Sequence[Node]], guards: Guards) -> bool:
-    """Returns whether the chains may run where their last nodes stand."""
+    """Returns whether the chains may run where their last nodes stand: whether each BatchNorm that
+    waits has its statistics to itself.
+    """
     position = {node: index for index, node in enumerate(nodes)}
     changes = [0] * (len(nodes) + 1)  # Of the number of BatchNorms that are waiting.
     for chain in chains:

@@ -155,10 +155,8 @@ def _parts(chain: Chain) -> Iterator[str]:
         yield "stochastic depth"
     ending = ["add"] if chain.residual else []
     if chain.activation.name != "none":
-        ending.insert(
-            0 if chain.residual_after_activation else 1,
-            "prelu" if chain.prelu else chain.activation.name,
-        )
+        name = "prelu" if chain.prelu else chain.activation.name
+        ending.insert(0 if chain.residual_after_activation else 1, name)
     yield from ending
 
 
@@ -189,13 +187,8 @@ def _notes(model: nn.Module, rows: list[Row], bare: int) -> Iterator[str]:
     weights = [weight for conv in convolutions for weight in conv.parameters() if weight.dim() > 2]
     if any(not weight.is_cuda for weight in weights):
         yield "The model is not on a CUDA GPU, so its layers run as plain PyTorch, no faster."
-    for rank, name, wanted in (
-        (4, "NCHW", torch.channels_last),
-        (5, "NCDHW", torch.channels_last_3d),
-    ):
-        if any(
-            each.dim() == rank and not each.is_contiguous(memory_format=wanted) for each in weights
-        ):
+    for name, wanted in (("NCHW", torch.channels_last), ("NCDHW", torch.channels_last_3d)):
+        if any(w.dim() == len(name) and not w.is_contiguous(memory_format=wanted) for w in weights):
             yield f"The weights are {name}. model.to(memory_format={wanted}) saves copies."
     dtypes = {weight.dtype for weight in weights}
     if torch.float64 in dtypes:

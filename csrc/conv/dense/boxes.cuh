@@ -35,10 +35,7 @@ __device__ __forceinline__ int own_box_channel() {
 // Which of the thread's two channels a value belongs to.
 constexpr __device__ int channel_of_value(int index) { return index / 2 % 2; }
 
-// A value's place in a mask word: a pair's bits are half a word apart, as its elements are.
-constexpr __device__ uint32_t mask_bit(int index) { return 1u << (index / 2 + index % 2 * 16); }
-
-// The first of a box's words in a tensor's mask.
+// The first of a box's words in a tensor's mask. In a word, value 2 k + i has bit k + 16 i.
 __device__ __forceinline__ int64_t mask_index(int pixel_box, int channel, int channels) {
   return (int64_t{pixel_box} * ceil_div(channels, kBoxSize) + channel / kBoxSize) * 128;
 }
@@ -54,6 +51,23 @@ __device__ __forceinline__ void apply_mask(uint32_t bits, BoxWords& words) {
 #pragma unroll
   for (int i = 0; i < 16; ++i) words[i] &= (bits >> i & 0x10001u) * 0xffffu;
 }
+
+// The thread's pixels that lie inside the tensor: bit 2 j + i is for pixel 8 j + 2 t + i.
+constexpr uint32_t kAllHeld = 0xffff;
+
+// Of a box's first pixels.
+__device__ __forceinline__ uint32_t held_of_run(int pixels) {
+  if (pixels >= kBoxSize) return kAllHeld;
+  return (1u << (pixels / 8 * 2 + min(max(pixels % 8 - 2 * int(threadIdx.x % 4), 0), 2))) - 1;
+}
+
+// Of a square's first rows and columns.
+__device__ __forceinline__ uint32_t held_of_square(int rows, int columns) {
+  const uint32_t pair = (1u << min(max(columns - 2 * int(threadIdx.x % 4), 0), 2)) - 1;
+  return pair * 0x5555u & ((1u << 2 * min(rows, Squares::kSide)) - 1);
+}
+
+constexpr __device__ uint32_t held_bit(int index) { return 1u << (index / 4 * 2 + index % 2); }
 
 // A place in a ring of barriers, and the phase to wait for there, which flips each time round.
 struct PipelineState {
@@ -87,6 +101,18 @@ struct Corner {
   }
 };
 
+// A square's first pixel.
+struct Square {
+  int sample, row, column;
+
+  __device__ Square(const Squares& squares, int pixel_box) {
+    const int strip = squares.down.divide(pixel_box);
+    sample = squares.across.divide(strip);
+    row = (pixel_box - strip * squares.down.value) * Squares::kSide;
+    column = (strip - sample * squares.across.value) * Squares::kSide;
+  }
+};
+
 constexpr auto kEvictNormal = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
 __device__ __forceinline__ uint64_t* word_of(Barrier& barrier) {
@@ -107,10 +133,22 @@ __device__ __forceinline__ void load_box(const CUtensorMap& map, const Patches& 
                                       corner.sample, right, down);
 }
 
+__device__ __forceinline__ void load_box(const CUtensorMap& map, const Square& square, int channel,
+                                         void* box, Barrier& full) {
+  cute::SM90_TMA_LOAD_4D::copy(&map, word_of(full), kEvictNormal, box, channel, square.column,
+                               square.row, square.sample);
+}
+
 // Returns at once. After `wait_for_stores`, the box may be overwritten.
 __device__ __forceinline__ void store_box(const CUtensorMap& map, int pixel, int channel,
                                           const void* box) {
   cute::SM90_TMA_STORE_2D::copy(&map, box, channel, pixel);
+  cute::tma_store_arrive();
+}
+
+__device__ __forceinline__ void store_box(const CUtensorMap& map, const Square& square, int channel,
+                                          const void* box) {
+  cute::SM90_TMA_STORE_4D::copy(&map, box, channel, square.column, square.row, square.sample);
   cute::tma_store_arrive();
 }
 
@@ -166,10 +204,12 @@ __device__ __forceinline__ void unpack_box(const BoxWords& words, BoxValues& val
   }
 }
 
-// wgmma's description of consecutive boxes, from `address` in shared memory.
-__device__ __forceinline__ uint64_t describe_boxes(uint32_t address) {
-  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kEightRows = 1024 / 16;
-  return kSwizzle128 | kEightRows << 32 | (kBoxBytes / 16 << 16 | address / 16);
+// wgmma's description of consecutive boxes, from `address` in shared memory, in which each 8 rows
+// begin `pitch` rows after the last. The swizzle goes by the address, so they may begin at any row.
+__device__ __forceinline__ uint64_t describe_boxes(uint32_t address, uint32_t pitch = 8) {
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  return kSwizzle128 | uint64_t{pitch * (kBoxBytes / kBoxSize / 16)} << 32 |
+         (kBoxBytes / 16 << 16 | address / 16);
 }
 
 template <class T>

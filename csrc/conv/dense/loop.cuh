@@ -13,6 +13,10 @@
 //
 // The addend is a tensor of the output's size that the epilogue reads, such as the residual. The
 // words of a mask may come with it.
+//
+// With Squares, a stage holds only weights. The input has a ring of halos behind the buffers, with
+// barriers of its own, and all taps of 64 channels are consecutive steps on one halo. If all the
+// weights fit, their ring goes round only once, and nothing waits between the taps.
 #pragma once
 
 #include "conv/dense/boxes.cuh"
@@ -49,9 +53,13 @@ struct DenseTile {
   DenseTile() = default;
   __device__ DenseTile(int pixel_box, int pixel_boxes)
       : pixel_box(pixel_box), pixel_boxes(pixel_boxes) {}
-  __device__ DenseTile(const DenseTiling& tiling, int index)
-      : pixel_box(index * tiling.tile_n + min(index, tiling.longer_tiles)),
-        pixel_boxes(tiling.tile_n + (index < tiling.longer_tiles)) {}
+  __device__ DenseTile(const DenseTiling& tiling, int index) {
+    const Squares& squares = tiling.squares;  // Runs of pixels are all one strip.
+    const int place = squares.strips.divide(index), strip = index - place * squares.strips.value;
+    pixel_box =
+        strip * squares.down.value + place * tiling.tile_n + min(place, tiling.longer_tiles);
+    pixel_boxes = tiling.tile_n + (place < tiling.longer_tiles);
+  }
 };
 
 // The first output channel of the block, or of one of its consumer warpgroups.
@@ -84,7 +92,7 @@ class BoxWalk {
     return true;
   }
 
-  __device__ int pixel() const { return rest_.pixel_box * kBoxSize; }
+  __device__ int pixel_box() const { return rest_.pixel_box; }
 
  private:
   const DenseConv& conv_;
@@ -97,6 +105,11 @@ template <class T, DenseMode kMode = DenseMode::kFprop>
 class DenseLoop {
   static constexpr bool kIsDgrad = kMode == DenseMode::kDgrad;
 
+  // Where the producer, or a consumer, is in the rings.
+  struct Feed {
+    PipelineState stage, halo;
+  };
+
  public:
   // Run by the whole block.
   __device__ explicit DenseLoop(const DenseParams& params, const Normalization* pending = nullptr)
@@ -107,6 +120,10 @@ class DenseLoop {
     if (threadIdx.x < DenseTiling::kMaxStages) {
       barriers().full[threadIdx.x].init(1);
       barriers().empty[threadIdx.x].init(8);
+    }
+    if (threadIdx.x < Squares::kHalos) {
+      barriers().halo_full[threadIdx.x].init(1);
+      barriers().halo_empty[threadIdx.x].init(8);
     }
     if (threadIdx.x < 2 * DenseTiling::kMaxBuffers) {
       barriers().ready[threadIdx.x % 2][threadIdx.x / 2].init(1);
@@ -135,6 +152,15 @@ class DenseLoop {
   // Its row in a table of tiling.partials() results for each channel.
   __device__ int partial() const {
     return tiling_.tile_m == 2 ? blockIdx.y : 2 * blockIdx.y + warpgroup_;
+  }
+
+  // Which of the thread's pixels of a box exist. boxes.cuh has the bits.
+  __device__ __forceinline__ uint32_t held_pixels(int pixel_box) const {
+    const Patches& patches = params_.conv.terms[0].patches;
+    if (!has_squares()) return held_of_run(patches.pixels() - pixel_box * kBoxSize);
+    const Square square(tiling_.squares, pixel_box);
+    return held_of_square(tiling_.squares.out_height - square.row,
+                          patches.out_width.value - square.column);
   }
 
   // A dgrad's addend and the thread's mask word, from the box that `finish` was given.
@@ -167,15 +193,18 @@ class DenseLoop {
   // leaves the output there. A shortcut's `make_addend(y, box)` has put it there.
   template <class Finish, class MakeAddend = std::nullptr_t>
   __device__ __forceinline__ void run(Finish finish, MakeAddend make_addend = nullptr) const {
-    PipelineState stage, buffer;
+    Feed feed;
+    PipelineState buffer;
     const int weights = channel() - first_channel(tiling_);
     for (int index = blockIdx.y; index < tiling_.tiles; index += tiling_.grid_n) {
       const DenseTile tile(tiling_, index), own = share_of(params_.conv, tile, warpgroup_);
-      const int pixels = (tiling_.tile_m + own.pixel_box - tile.pixel_box) * kBoxSize;
+      const int before = own.pixel_box - tile.pixel_box;
+      const int pixels = has_squares() ? before * Squares::kSide * tiling_.squares.halo_width
+                                       : (tiling_.tile_m + before) * kBoxSize;
       // Calls `use(pixel_box, y, slot)` for each box of a product, once its buffer is ready.
       const auto take_product = [&](auto pixel_boxes, int steps, PipelineState& next, auto use) {
         float sums[32 * pixel_boxes] = {};
-        multiply(tile, steps, weights, pixels, stage, sums);
+        multiply(tile, steps, weights, pixels, feed, sums);
 #pragma unroll 1
         for (int pixel_box = 0; pixel_box < pixel_boxes; ++pixel_box) {
           BoxValues y;
@@ -209,7 +238,7 @@ class DenseLoop {
       } else if (own.pixel_boxes == 1) {
         convolve(cute::_1{});
       } else {
-        skip(tile, stage);
+        skip(tile, feed);
       }
     }
   }
@@ -218,6 +247,7 @@ class DenseLoop {
   struct Barriers {
     Barrier full[DenseTiling::kMaxStages], empty[DenseTiling::kMaxStages];
     Barrier ready[2][DenseTiling::kMaxBuffers], written[2][DenseTiling::kMaxBuffers];
+    Barrier halo_full[Squares::kHalos], halo_empty[Squares::kHalos];
     cute::uint128_t zeros;
   };
   static_assert(sizeof(Barriers) <= kBarrierBytes);
@@ -232,6 +262,19 @@ class DenseLoop {
   }
   __device__ char* buffer_at(int warpgroup, int slot) const {
     return stage_at(tiling_.stages) + (2 * slot + warpgroup) * kBoxBytes;
+  }
+
+  __device__ bool has_squares() const {
+    return (kMode == DenseMode::kFprop || kIsDgrad) && tiling_.squares;
+  }
+  __device__ bool holds_weights() const { return has_squares() && tiling_.keeps_weights; }
+  __device__ void advance(PipelineState& stage) const {
+    const uint32_t phase = stage.phase;
+    stage.advance(tiling_.stages);
+    if (holds_weights()) stage.phase |= phase;
+  }
+  __device__ char* halo_at(int slot) const {
+    return buffer_at(0, tiling_.buffers) + slot * tiling_.squares.halo_bytes;
   }
 
   __device__ uint32_t* mask_of(const char* buffer) const {
@@ -259,7 +302,7 @@ class DenseLoop {
       }
       cutlass::arch::NamedBarrier::sync(128 * tiling_.tile_m, tiling_.tile_m == 2 ? 0 : warpgroup_);
     } else {
-      barriers().full[stage.slot].wait(stage.phase);
+      if (!holds_weights() || stage.phase == 0) barriers().full[stage.slot].wait(stage.phase);
     }
   }
 
@@ -273,18 +316,31 @@ class DenseLoop {
     for (int i = 0; i < 32; ++i) y[i] = copy_of(sums[32 * kLast + i]);
   }
 
-  // `weights` and `pixels` are the operands' first rows in a stage.
+  // `weights` and `pixels` are the operands' first rows in a stage, or in a halo.
   template <int kSize>
   __device__ __forceinline__ void multiply(const DenseTile& tile, int steps, int weights,
-                                           int pixels, PipelineState& stage,
-                                           float (&sums)[kSize]) const {
+                                           int pixels, Feed& feed, float (&sums)[kSize]) const {
     constexpr int kRowBytes = kBoxBytes / kBoxSize;
     constexpr int kWeightStep = kIsDgrad ? kSixteenRows : kSixteenColumns;
-    int previous = 0;
+    const int taps = params_.conv.terms[0].patches.taps();
+    const uint32_t pitch = has_squares() ? tiling_.squares.halo_width : 8;
+    PipelineState& stage = feed.stage;
+    int previous = 0, tap = 0;
+    const auto release = [&] {
+      if (!holds_weights()) arrive_as_warp(barriers().empty[previous]);
+      if (has_squares() && tap == 0) arrive_as_warp(barriers().halo_empty[feed.halo.slot ^ 1]);
+    };
+    static_assert(Squares::kHalos == 2);
     pin(sums);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const uint32_t address = shared_address(stage_at(stage.slot));
+      uint32_t input = address;
+      if (has_squares()) {
+        input =
+            shared_address(halo_at(feed.halo.slot)) + tiling_.squares.tap_pixels[tap] * kRowBytes;
+        if (tap == 0) barriers().halo_full[feed.halo.slot].wait(feed.halo.phase);
+      }
       await_step(tile, step, stage);
       const auto issue = [&](auto sixteens) {
         cute::warpgroup_arrive();
@@ -292,43 +348,78 @@ class DenseLoop {
         for (int k = 0; k < sixteens; ++k) {
           multiply_over_channels<T, kIsDgrad>(
               describe_boxes(address + weights * kRowBytes) + k * kWeightStep,
-              describe_boxes(address + pixels * kRowBytes) + k * kSixteenColumns, sums);
+              describe_boxes(input + pixels * kRowBytes, pitch) + k * kSixteenColumns, sums);
         }
         cute::warpgroup_commit_batch();
       };
       tiling_.is_shallow ? issue(cute::_2{}) : issue(cute::_4{});
-      cute::warpgroup_wait<1>();
-      if (step > 0) arrive_as_warp(barriers().empty[previous]);
+      if (!holds_weights() || tap == 0) {
+        cute::warpgroup_wait<1>();
+        if (step > 0) release();
+      }
       previous = stage.slot;
-      stage.advance(tiling_.stages);
+      advance(stage);
+      if (has_squares() && ++tap == taps) tap = 0, feed.halo.advance(Squares::kHalos);
     }
     cute::warpgroup_wait<0>();
     pin(sums);
-    arrive_as_warp(barriers().empty[previous]);
+    release();
   }
 
-  __device__ __forceinline__ void skip(const DenseTile& tile, PipelineState& stage) const {
+  __device__ __forceinline__ void skip(const DenseTile& tile, Feed& feed) const {
+    const int taps = params_.conv.terms[0].patches.taps();
 #pragma unroll 1
-    for (int step = 0; step < steps_; ++step, stage.advance(tiling_.stages)) {
-      await_step(tile, step, stage);
-      arrive_as_warp(barriers().empty[stage.slot]);
+    for (int step = 0, tap = 0; step < steps_; ++step, advance(feed.stage)) {
+      await_step(tile, step, feed.stage);
+      if (!holds_weights()) arrive_as_warp(barriers().empty[feed.stage.slot]);
+      if (!has_squares() || ++tap < taps) continue;
+      barriers().halo_full[feed.halo.slot].wait(feed.halo.phase);
+      arrive_as_warp(barriers().halo_empty[feed.halo.slot]);
+      tap = 0, feed.halo.advance(Squares::kHalos);
     }
   }
 
   // One thread.
   __device__ __forceinline__ void producer() const {
-    PipelineState stage;
+    Feed feed;
     const int terms = params_.conv.term_count;
     const bool adds_remainder = steps_ > tiling_.steps;
     bool needs_weights = true;
     for (int index = blockIdx.y; index < tiling_.tiles; index += tiling_.grid_n) {
+      if (has_squares()) load_squares({tiling_, index}, needs_weights, feed);
 #pragma unroll 1
-      for (int term = 0; term < terms + adds_remainder; ++term) {
+      for (int term = 0; term < (has_squares() ? 0 : terms + adds_remainder); ++term) {
         const CUtensorMap& weights = term < terms ? params_.weights[term] : params_.remainder;
-        load_term({tiling_, index}, min(term, terms - 1), weights, needs_weights, stage);
+        load_term({tiling_, index}, min(term, terms - 1), weights, needs_weights, feed.stage);
       }
       // The remainder's steps shift the weights from stage to stage.
-      if (tiling_.keeps_weights && !adds_remainder && stage.phase == 1) needs_weights = false;
+      if (tiling_.keeps_weights && !adds_remainder && feed.stage.phase == 1) needs_weights = false;
+    }
+  }
+
+  __device__ __forceinline__ void load_squares(const DenseTile& tile, bool needs_weights,
+                                               Feed& feed) const {
+    const Patches& patches = params_.conv.terms[0].patches;
+    const Squares& squares = tiling_.squares;
+    auto& [stage, halo] = feed;
+    Square corner(squares, tile.pixel_box);
+    corner.row -= patches.height.padding, corner.column -= patches.width.padding;
+#pragma unroll 1
+    for (int channel = 0; channel < patches.channels; channel += kBoxSize) {
+      Barrier& arrived = barriers().halo_full[halo.slot];
+      barriers().halo_empty[halo.slot].wait(halo.phase ^ 1);
+      arrived.arrive_and_expect_tx(squares.halo_width * squares.halo_height *
+                                   (kBoxBytes / kBoxSize));
+      load_box(params_.inputs[0], corner, channel, halo_at(halo.slot), arrived);
+      halo.advance(Squares::kHalos);
+#pragma unroll 1
+      for (int tap = 0; needs_weights && tap < patches.taps();
+           ++tap, stage.advance(tiling_.stages)) {
+        Barrier& full = barriers().full[stage.slot];
+        barriers().empty[stage.slot].wait(stage.phase ^ 1);
+        full.arrive_and_expect_tx(tiling_.stage_bytes);
+        load_weights(params_.weights[0], patches, tap, channel, stage_at(stage.slot), full);
+      }
     }
   }
 
@@ -384,18 +475,22 @@ class DenseLoop {
   }
 
   // Asks for the addend and the mask of an output box.
-  __device__ __forceinline__ void refill(char* box, int pixel, int channel, Barrier& ready) const {
+  __device__ __forceinline__ void refill(char* box, int pixel_box, int channel,
+                                         Barrier& ready) const {
     const auto& [data, gap, subsampling, mask] = params_.addend;
     const int mask_bytes = kIsDgrad && mask ? kBoxMaskBytes : 0;
     if (!data && !mask_bytes) return ready.arrive();
     ready.arrive_and_expect_tx((data ? kBoxBytes : 0) + mask_bytes);
-    if (data) {
+    if (data && has_squares()) {
+      load_box(params_.addend_map, Square(tiling_.squares, pixel_box), channel, box, ready);
+    } else if (data) {
+      const int pixel = pixel_box * kBoxSize;
       const bool skips = kIsDgrad && subsampling.skips_pixels();
       load_box(params_.addend_map, skips ? subsampling.place_of(pixel).row : pixel, channel, box,
                ready);
     }
     if (!mask_bytes) return;
-    const int64_t index = mask_index(pixel / kBoxSize, channel, params_.conv.out_channels);
+    const int64_t index = mask_index(pixel_box, channel, params_.conv.out_channels);
     cute::SM90_BULK_COPY_G2S::copy(static_cast<const uint32_t*>(mask) + index, word_of(ready),
                                    mask_of(box), mask_bytes);
   }
@@ -406,13 +501,19 @@ class DenseLoop {
     const int channel = first_channel(tiling_, warpgroup);
     const auto offer = [&](int slot) {
       if (!ahead.next()) return;
-      refill(buffer_at(warpgroup, slot), ahead.pixel(), channel, barriers().ready[warpgroup][slot]);
+      refill(buffer_at(warpgroup, slot), ahead.pixel_box(), channel,
+             barriers().ready[warpgroup][slot]);
     };
 #pragma unroll 1
     for (int slot = 0; slot < tiling_.buffers; ++slot) offer(slot);
     for (PipelineState buffer; behind.next(); buffer.advance(tiling_.buffers)) {
       barriers().written[warpgroup][buffer.slot].wait(buffer.phase);
-      store_box(params_.output, behind.pixel(), channel, buffer_at(warpgroup, buffer.slot));
+      const char* const box = buffer_at(warpgroup, buffer.slot);
+      if (has_squares()) {
+        store_box(params_.output, Square(tiling_.squares, behind.pixel_box()), channel, box);
+      } else {
+        store_box(params_.output, behind.pixel_box() * kBoxSize, channel, box);
+      }
       wait_for_stores();
       offer(buffer.slot);
     }
@@ -440,18 +541,20 @@ void launch_dense(const Stream& stream, const DenseConv& conv, const DenseAddend
   };
   for (int i = 0; i < conv.term_count; ++i) {
     const auto& [patches, input, weight] = conv.terms[i];
-    params.inputs[i] = patches_map(input, patches);
+    params.inputs[i] =
+        tiling.squares ? halo_map(input, patches, tiling.squares) : patches_map(input, patches);
     params.weights[i] = weight_map(weight, patches);
   }
   if (conv.remainder.weight) {
     params.remainder = weight_map(conv.remainder.weight, conv.terms[conv.term_count - 1].patches);
   }
-  const int32_t pixels = conv.terms[0].patches.pixels();
-  params.output = matrix_map(conv.output, pixels, conv.out_channels, conv.output_gap);
-  if (addend.data) {
-    const int32_t rows = addend.subsampling.place_of(pixels).row;
-    params.addend_map = matrix_map(addend.data, rows, conv.out_channels, addend.gap);
-  }
+  const Patches& patches = conv.terms[0].patches;
+  const auto output_map = [&](const void* data, int32_t gap, const Subsampling& subsampling) {
+    if (tiling.squares) return squares_map(data, patches, conv.out_channels, gap);
+    return matrix_map(data, subsampling.place_of(patches.pixels()).row, conv.out_channels, gap);
+  };
+  params.output = output_map(conv.output, conv.output_gap, {});
+  if (addend.data) params.addend_map = output_map(addend.data, addend.gap, addend.subsampling);
   params.conv = conv;
   params.addend = addend;
   launch<kKernel>(stream, dim3(tiling.grid_m, tiling.grid_n), kDenseThreads, tiling.shared_bytes(),

@@ -70,10 +70,26 @@ struct Subsampling {
 // [pixel box][channel box][thread of a warpgroup].
 constexpr int kBoxMaskBytes = kBoxSize * kBoxSize / 8;
 
+// Without a stride, a pixel box may be a square of the image, and a tile some squares below each
+// other. Their input is loaded once, with the halo that the filter adds, and not for each tap.
+// Squares are numbered down each strip of the image, and so are the tiles' places.
+struct Squares {
+  static constexpr int kSide = 8, kMaxTaps = 49, kHalos = 2;
+
+  int32_t halo_bytes = 0;  // Zero where pixel boxes are runs of pixels.
+  int32_t halo_width, halo_height;
+  int32_t out_height;
+  Divisor down, across;           // Squares of an image.
+  Divisor strips;                 // Of all images.
+  uint16_t tap_pixels[kMaxTaps];  // From the halo's first pixel to each tap's.
+
+  FCB_HOST_DEVICE explicit operator bool() const { return halo_bytes > 0; }
+};
+
 // M is the output channels and N the pixels. Tiles are measured in boxes.
 struct DenseTiling {
   static constexpr int kMaxTileN = 4;  // So many boxes fill 128 registers of a thread.
-  static constexpr int kMaxStages = 8;
+  static constexpr int kMaxStages = 12;
   static constexpr int kMaxBuffers = 8;
 
   int32_t tile_m;  // 2, or 1 where the warpgroups share out the pixels.
@@ -81,7 +97,8 @@ struct DenseTiling {
   int32_t grid_n;  // The grid's height. A column's blocks take turns along the pixels.
 
   int32_t tiles;                 // Along N.
-  int32_t tile_n, longer_tiles;  // The first tiles have one box more.
+  int32_t tile_n, longer_tiles;  // The first tiles, of each strip, have one box more.
+  Squares squares;
 
   int32_t steps;    // Of a tile's product.
   bool is_shallow;  // No input has more than half a box of channels.
@@ -92,7 +109,8 @@ struct DenseTiling {
 
   int32_t partials() const { return grid_n * (2 / tile_m); }
   int32_t shared_bytes() const {
-    return kBarrierBytes + stages * stage_bytes + 2 * buffers * (kBoxBytes + mask_bytes);
+    return kBarrierBytes + stages * stage_bytes + 2 * buffers * (kBoxBytes + mask_bytes) +
+           Squares::kHalos * squares.halo_bytes;
   }
 };
 

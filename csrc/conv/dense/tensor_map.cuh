@@ -39,6 +39,20 @@ inline CUtensorMap matrix_map(const void* data, int32_t pixels, int32_t channels
   return tiled_map(data, {channels, pixels}, {kBoxSize, kBoxSize}, gap);
 }
 
+inline CUtensorMap halo_map(const void* data, const Patches& patches, const Squares& squares) {
+  return tiled_map(data, {patches.channels, patches.width.size, patches.height.size, patches.batch},
+                   {kBoxSize, cuuint32_t(squares.halo_width), cuuint32_t(squares.halo_height), 1},
+                   patches.gap);
+}
+
+// For a tensor of the convolution's output size.
+inline CUtensorMap squares_map(const void* data, const Patches& patches, int32_t channels,
+                               int32_t gap) {
+  const int32_t width = patches.out_width.value, height = patches.out_pixels.value / width;
+  return tiled_map(data, {channels, width, height, patches.batch},
+                   {kBoxSize, Squares::kSide, Squares::kSide, 1}, gap);
+}
+
 // A box is one tap of 64 consecutive output pixels.
 inline CUtensorMap patches_map(const void* data, const Patches& patches) {
   if (patches.is_matrix) return matrix_map(data, patches.pixels(), patches.channels, patches.gap);

@@ -19,25 +19,60 @@ void cut_pixels(int pixel_boxes, int multiprocessors, DenseTiling& tiling) {
   tiling.longer_tiles = pixel_boxes % tiling.tiles;
 }
 
+// The same along strips of squares. False if they cannot serve the convolution.
+bool cut_squares(const Patches& patches, int multiprocessors, DenseTiling& tiling) {
+  constexpr int kSide = Squares::kSide, kMostHaloBytes = 64 << 10;
+  const Patches::Axis &height = patches.height, &width = patches.width;
+  Squares& squares = tiling.squares;
+  squares.out_height = patches.out_pixels.value / patches.out_width.value;
+  const int64_t down = ceil_div(squares.out_height, kSide),
+                across = ceil_div(patches.out_width.value, kSide);
+  const int64_t strips = patches.batch * across;
+  if (height.stride * width.stride > 1 || patches.taps() == 1 ||
+      patches.taps() > Squares::kMaxTaps || strips * down >= kIndexLimit / kBoxSize) {
+    return false;
+  }
+  squares.down = Divisor(down), squares.across = Divisor(across), squares.strips = Divisor(strips);
+  const int64_t blocks = std::max(multiprocessors / tiling.grid_m, 1);
+  const int places =
+      std::clamp(blocks / strips, ceil_div<int64_t>(down, DenseTiling::kMaxTileN), down);
+  tiling.tiles = places * strips, tiling.grid_n = std::min<int64_t>(blocks, tiling.tiles);
+  tiling.tile_n = down / places, tiling.longer_tiles = down % places;
+
+  squares.halo_width = kSide + (width.kernel - 1) * width.dilation;
+  squares.halo_height = kSide * ceil_div<int>(down, places) + (height.kernel - 1) * height.dilation;
+  squares.halo_bytes =
+      round_up(squares.halo_width * squares.halo_height * (kBoxBytes / kBoxSize), 1024);
+  for (int tap = 0; tap < patches.taps(); ++tap) {
+    squares.tap_pixels[tap] = tap / width.kernel * height.dilation * squares.halo_width +
+                              tap % width.kernel * width.dilation;
+  }
+  return squares.halo_bytes <= kMostHaloBytes;
+}
+
 // Stages come first: more than two buffers are no faster, with an addend or without. But a
 // shortcut needs one for each of a warpgroup's boxes in a tile.
 void share_memory(const DenseWork& work, const DeviceFacts& device, DenseTiling& tiling) {
   const int pixel_boxes = tiling.tile_n + (tiling.longer_tiles > 0);
   const int own_boxes = ceil_div(pixel_boxes * tiling.tile_m, 2);
   const int least_buffers = std::max(work.epilogue == DenseWork::kWithShortcut ? own_boxes : 0, 2);
-  const int room = device.shared_bytes - kBarrierBytes;
+  const int room =
+      device.shared_bytes - kBarrierBytes - Squares::kHalos * tiling.squares.halo_bytes;
   const int buffer_bytes = 2 * (kBoxBytes + tiling.mask_bytes);  // For both warpgroups.
-  tiling.stage_bytes = (tiling.tile_m + pixel_boxes) * kBoxBytes;
+  tiling.stage_bytes = (tiling.tile_m + (tiling.squares ? 0 : pixel_boxes)) * kBoxBytes;
+  const int most_stages = tiling.squares ? DenseTiling::kMaxStages : 8;
   const int stages =
-      std::min((room - least_buffers * buffer_bytes) / tiling.stage_bytes, DenseTiling::kMaxStages);
+      std::min((room - least_buffers * buffer_bytes) / tiling.stage_bytes, most_stages);
   tiling.keeps_weights = tiling.steps <= stages;
-  tiling.stages = tiling.keeps_weights ? stages / tiling.steps * tiling.steps : stages;
+  const int rounds = tiling.squares ? 1 : stages / tiling.steps;
+  tiling.stages = tiling.keeps_weights ? rounds * tiling.steps : stages;
   tiling.buffers = std::min((room - tiling.stages * tiling.stage_bytes) / buffer_bytes,
                             DenseTiling::kMaxBuffers);
 }
 
 // A soft maximum of the busiest block's time and device memory's. Fitted to an H100.
-double estimate_cycles(const DenseConv& conv, const DenseWork& work, const DeviceFacts& device) {
+double estimate_cycles(const DenseConv& conv, const DenseWork& work, const DeviceFacts& device,
+                       double pixel_load = 1) {
   constexpr double kBoxProductCycles = 142, kBoxLoadCycles = 142, kStraddling = 1.5;
   constexpr double kBoxPrologueCycles = 250, kTileCycles = 320, kStartCycles = 8300;
   const DenseTiling& tiling = conv.tiling;
@@ -56,19 +91,40 @@ double estimate_cycles(const DenseConv& conv, const DenseWork& work, const Devic
   const auto tile_cycles = [&](int pixel_boxes) {
     const int own_boxes = ceil_div(pixel_boxes * tiling.tile_m, 2);
     const double prologue = work.has_pending_input * ceil_div(pixel_boxes, 2) * kBoxPrologueCycles;
-    const double tensor = tiling.steps * (2 * own_boxes * kBoxProductCycles + prologue);
-    const int boxes = pixel_boxes + (tiling.keeps_weights ? 0 : tiling.tile_m);
+    const double depth = tiling.squares && tiling.is_shallow ? 0.6 : 1;
+    const double tensor = tiling.steps * (2 * own_boxes * depth * kBoxProductCycles + prologue);
+    const double input = !tiling.squares ? pixel_boxes * pixel_load
+                                         : 1.0 * tiling.squares.halo_bytes / kBoxBytes /
+                                               conv.terms[0].patches.taps();
+    const double boxes = input + (tiling.keeps_weights ? 0 : tiling.tile_m);
     return std::max(tensor, boxes * box_loads * kBoxLoadCycles) + kTileCycles +
            own_boxes * box_epilogue;
   };
   const int rounds = ceil_div(tiling.tiles, tiling.grid_n);
-  const int longer_rounds = ceil_div(tiling.longer_tiles, tiling.grid_n);
+  const int longer_rounds =
+      ceil_div(tiling.longer_tiles * tiling.squares.strips.value, tiling.grid_n);
   const double busiest = ceil_div(tiling.grid_m * tiling.grid_n, device.multiprocessors) *
                          (longer_rounds * tile_cycles(tiling.tile_n + 1) +
                           (rounds - longer_rounds) * tile_cycles(tiling.tile_n));
   const double memory =
       1.04 * memory_cycles(input_bytes + 2 * conv.out_channels * pixels * (1 + adds), device);
   return kStartCycles + soft_maximum(busiest, memory);
+}
+
+// Unless they are slower than the tiling that the convolution has.
+std::optional<Choice<DenseConv>> try_squares(const DenseConv& runs, const DenseWork& work,
+                                             const DeviceFacts& device) {
+  // What a tap's box costs beside a plain one. cuDNN pays as much, and neither estimate has it.
+  constexpr double kIm2colLoad = 1.6;
+  DenseConv conv = runs;
+  if (conv.term_count > 1 || work.reads_mask ||
+      !cut_squares(conv.terms[0].patches, device.multiprocessors, conv.tiling)) {
+    return std::nullopt;
+  }
+  share_memory(work, device, conv.tiling);
+  const double cycles = estimate_cycles(conv, work, device);
+  if (cycles >= estimate_cycles(runs, work, device, kIm2colLoad)) return std::nullopt;
+  return {{conv, std::min(cycles, estimate_cycles(runs, work, device))}};
 }
 
 }  // namespace
@@ -146,6 +202,7 @@ Choice<DenseConv> plan_dense(DenseConv conv, const DenseWork& work, const Device
     tiling.tile_m = tile_m, tiling.grid_m = ceil_div(conv.out_channels, tile_m * kBoxSize);
     cut_pixels(conv.terms[0].patches.pixel_boxes(), device.multiprocessors, tiling);
     share_memory(work, device, tiling);
+    if (const auto squares = try_squares(conv, work, device)) return *squares;
     return {conv, estimate_cycles(conv, work, device)};
   };
   // A tile_m of 2 leaves warpgroups idle if the boxes are odd, and multiprocessors if they are few.

@@ -66,18 +66,26 @@ def _for_inference(region: Region, members: range, facts: Facts) -> list[range]:
     return _with_one_exit(region, members, is_full)
 
 
+def _middle_of_long_block(
+    region: Region, members: range, facts: Facts, gradients: Mapping[int, int]
+) -> int | None:
+    least = max(gradients[members.stop] // 2, _LARGE_GRADIENTS)
+    for whole in _with_one_exit(region, members, lambda *_: False):
+        for block in _blocks(region, whole, facts):
+            before, own = gradients[block.start], gradients[block.stop] - gradients[block.start]
+            if len(block) > _LONG_BLOCK and own > least:
+                return next(i for i in block if gradients[i + 1] - before > own // 2) - 1
+    return None
+
+
 def _for_training(region: Region, members: range, facts: Facts) -> Iterator[range]:
     def output(index: int) -> int:
         return facts.image_bytes[region.output_of(index)]
 
     written = _sums(members, output)
     gradients = _sums(members, facts.gradient_bytes.__getitem__)
-    wholes = _with_one_exit(region, members, lambda *_: False)
-    for block in (block for whole in wholes for block in _blocks(region, whole, facts)):
-        before, own = gradients[block.start], gradients[block.stop] - gradients[block.start]
-        if len(block) > _LONG_BLOCK and own > max(gradients[members.stop] // 2, _LARGE_GRADIENTS):
-            middle = next(index for index in block if gradients[index + 1] - before > own // 2) - 1
-            wholes = _with_one_exit(region, members, lambda index, _, at=middle: index == at)  # type: ignore[misc]
+    middle = _middle_of_long_block(region, members, facts, gradients)
+    wholes = _with_one_exit(region, members, lambda index, _: index == middle)
 
     def widest(block: range) -> int:
         ids = (

@@ -208,7 +208,7 @@ class Describer:
     def _rearrangement(
         self, index: int, member: Member, recipe: _channels.Recipe
     ) -> Described | None:
-        """A slice is dense here. Only members read it, and only its memory format shows in theirs."""
+        """A slice is dense here. Only members read it, and they take on only its memory format."""
         layouts = [self._layout(id) for id in member.images]
         batch, channels, *image = layouts[0].shape
         if len(image) + 2 < recipe.rank:

@@ -49,7 +49,7 @@ def find(nodes: list[Node], chains: Sequence[Chain], users: _Users) -> list[Foun
         *chains,
         *map(_pools.pooling_of, nodes),
         *map(_upsampling.upsampling_of, nodes),
-        *_channels.find(nodes, users),
+        *_channels.find(position, users),
     )
     groups = [*excitations, *(each for each in others if each and taken.isdisjoint(each.nodes))]
     groups = [group for group in groups if group.nodes[-1] in position]
@@ -103,7 +103,6 @@ def _unfit(run: list[Group], users: _Users) -> Iterable[Group]:
     ):
         return run
     inside = {node for group in run for node in group.nodes}
-    ends = {group.nodes[-1] for group in run}
     # Tensors of their own, into which no other code could see a write.
     private = {
         group.nodes[-1]
@@ -115,8 +114,6 @@ def _unfit(run: list[Group], users: _Users) -> Iterable[Group]:
     def is_fit(group: Group) -> bool:
         if isinstance(group, Rearrangement) and group.is_view:  # Others might write through it.
             return all(inside.issuperset(users[node]) for node in group.nodes)
-        if _is_mean(group):
-            return group.images[0] in ends and len(users[group.images[0]]) == 1
         return (
             not (isinstance(group, Chain) and group.overwrites_input) or group.images[0] in private
         )

@@ -181,9 +181,7 @@ class _Planner:
     def _inner_values(self, turns: bool) -> dict[int, Value]:
         """The outputs that only these members read. They stay in the format that they come in."""
         inner: dict[int, Value] = {}
-        read_as: dict[
-            int | None, set[torch.dtype]
-        ] = {}  # The dtypes that later members convert to.
+        read_as: dict[int | None, set[torch.dtype]] = {}  # What later members convert each to.
         for index, (node, *_) in reversed(self._described.items()):
             (shape, _, dtype), gradient = self._values[node.output]
             last_use = self._region.last_use.get(node.output, self._members.stop)

@@ -103,13 +103,7 @@ def cut_of(node: Node) -> Cut | None:
     if node.effect is Effect.ANY or node.target not in (*_known.CHUNKS, *_known.SPLITS):
         return None
     is_chunk = node.target in _known.CHUNKS
-    name = (
-        "chunks"
-        if is_chunk
-        else "split_size"
-        if node.target == "split"
-        else "split_size_or_sections"
-    )
+    name = {"split": "split_size", torch.split: "split_size_or_sections"}.get(node.target, "chunks")
     given = _known.arguments_of(node, "input", name, dim=0)
     if given is None or not _is_tensor(given["input"]) or not same(given["dim"], 1):
         return None
