@@ -10,7 +10,12 @@ BUFFER_ALIGNMENT: int
 _Place = tuple[int, int, str, list[int], list[int]]
 
 class DeviceFacts:
+    shared_bytes: int
     wgmma: bool
+    dependent_launch: bool
+    architecture: int
+    l2_bytes: int
+    dram_bytes_per_cycle: float
     def __init__(
         self,
         index: int,
@@ -18,6 +23,9 @@ class DeviceFacts:
         shared_bytes: int,
         wgmma: bool,
         dependent_launch: bool,
+        architecture: int,
+        l2_bytes: int,
+        dram_bytes_per_cycle: float,
     ) -> None: ...
 
 class Step:

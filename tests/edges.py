@@ -9,10 +9,10 @@ from unittest import mock
 from torch import nn
 
 import fused_conv_bn
-from fused_conv_bn import _C
 from fused_conv_bn._runtime import gate
 from fused_conv_bn._runtime.program import BACKWARD, FORWARD
 from fused_conv_bn.fusion._regions import cutting
+from tests.gpus import SMALL_HOPPER
 from tests.regions import Excitation, Sum, unit
 
 
@@ -33,8 +33,7 @@ class Case:
 
     @contextlib.contextmanager
     def planned(self, in_segments_of_one=False, small_gpu=True):
-        """To a GPU of three multiprocessors small tensors are large: each block has many tiles."""
-        facts = _C.DeviceFacts(0, 3, 227 << 10, True, True)
+        facts = SMALL_HOPPER.facts(dependent_launch=True)
         device_facts = (lambda *_: facts) if small_gpu else gate.device_facts
 
         def segments(region, members, *_):

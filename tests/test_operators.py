@@ -21,11 +21,11 @@ from fused_conv_bn._call import Geometry
 from fused_conv_bn._layout import dense_layout
 from fused_conv_bn._runtime import compiling, gate, operators
 from tests import oracle, routes
+from tests.gpus import GPUS
 from tests.guards import allocating_with
 from tests.layers import Layer, copied, fused, leaves
 from tests.models import ResNet, images
 from tests.routes import DENSE_STORED, GRAM, LIBRARY, STORED, UNSTORED, WIDE_ROUTES
-from tests.test_planner import GPUS
 from tests.test_wide_execution import assert_same_bits, layer_for, step
 
 pytestmark = [
@@ -88,7 +88,7 @@ def with_batch(layer, batch):
 @pytest.fixture
 def described_gpu():
     """Meta tensors pass for an H100's, so graphs are traced and run, but launch nothing."""
-    facts = _C.DeviceFacts(0, *GPUS["H100"], False)
+    facts = GPUS["H100"].facts()
     with mock.patch.multiple(gate, device_facts=lambda *_: facts, DEVICE_TYPE="meta"):
         yield
 
@@ -180,9 +180,9 @@ def masked_layer(shape, dtype, channels_last, convolves):
     return _graph.graph([node], {id: _graph.Value(each, each) for id, each in enumerate(layouts)})
 
 
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("gpu", ["H100", "A100", "L4", "RTX 5090"])
 def test_the_bound_on_the_masks_size_holds(gpu):
-    facts, draw = _C.DeviceFacts(0, *GPUS[gpu], False), random.Random(0)
+    facts, draw = GPUS[gpu].facts(), random.Random(0)
     planned = collections.Counter()
     for _ in range(10_000):
         shape = [int(2 ** draw.uniform(0, bits)) for bits in (10, 13, 8, 8)]

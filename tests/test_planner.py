@@ -8,19 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fused_conv_bn import _C, _activations, _checks
+from fused_conv_bn import _activations, _checks
 from fused_conv_bn._call import Call
 from fused_conv_bn._runtime import cache, gate, program
 from fused_conv_bn._runtime.program import BACKWARD, FORWARD, Obstacle, Target
+from tests.gpus import GPUS
 from tests.layers import Layer, fused
 from tests.models import step_names
 from tests.test_random import geometries
 
-GPUS = {
-    "H100": (132, 227 << 10, True),
-    "A100": (108, 163 << 10, False),
-    "L4": (58, 99 << 10, False),
-}
 HALF = dict(dtype=torch.bfloat16, layout="nhwc")
 WIDENING = dict(size=(256, 64, 56, 56), out_channels=256, kernel=(1, 1), **HALF)
 
@@ -35,7 +31,7 @@ def plan(layer, gpu="H100", forced=None):
     """A program, or the obstacle to one."""
     call = call_of(layer.arguments("meta"))
     graph = gate.describe(call, _checks.check(call))
-    return program.plan(graph, _C.DeviceFacts(0, *GPUS[gpu], False), 0, Target(forced))
+    return program.plan(graph, GPUS[gpu].facts(), 0, Target(forced))
 
 
 def decision(planned):
@@ -205,7 +201,7 @@ def test_dense_tiles_fit_and_cover_the_output(batch, in_vectors, out_vectors, ke
     assert 1 <= tiling["tile_n"] <= 4 - (tiling["longer_tiles"] > 0)
     assert tiling["grid_m"] == math.ceil(layer.out_channels / (64 * tiling["tile_m"]))
     assert min(tiling["stages"], tiling["buffers"]) >= 2
-    assert tiling["shared_bytes"] <= GPUS["H100"][1]
+    assert tiling["shared_bytes"] <= GPUS["H100"].shared_kib << 10
 
 
 def test_a_long_dot_product_is_left_to_cudnn():
@@ -236,7 +232,7 @@ def test_thin_tiles_fit_and_cover_the_output(geometry, layout, gpu):
     width = (layer.size[3] + 2 * layer.padding[1] - layer.kernel[1]) // layer.stride[1] + 1
     steps = (stored, "store"), (recomputed, "thin_moments"), (recomputed, "eval")
     for tiling in (tiles(*step) for step in steps):
-        assert 0 < tiling["shared_bytes"] <= GPUS[gpu][1]
+        assert 0 < tiling["shared_bytes"] <= GPUS[gpu].shared_kib << 10
         assert tiling["strips"] == math.ceil(width / tiling["strip_width"])
         assert tiling["channel_tiles"] == math.ceil(layer.out_channels / tiling["tile_channels"])
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch import nn
 
-from fused_conv_bn import _C
 from fused_conv_bn._activations import Activation
 from fused_conv_bn._runtime import autograd, cache, gate
 from fused_conv_bn._runtime.program import BACKWARD, FORWARD
@@ -16,9 +15,9 @@ from fused_conv_bn.fusion._layer import Recipe
 from fused_conv_bn.fusion._regions import cutting, running
 from fused_conv_bn.fusion._regions.describing import Describer
 from fused_conv_bn.fusion._regions.region import Member, Region
+from tests.gpus import GPUS
 from tests.models import step_names
 from tests.regions import sizes_of
-from tests.test_planner import GPUS
 
 RELU = Recipe(False, None, 1.0, None, Activation("relu"), False, None)
 
@@ -26,7 +25,7 @@ RELU = Recipe(False, None, 1.0, None, Activation("relu"), False, None)
 @pytest.fixture
 def described_gpu():
     """Meta tensors pass for an H100's. Lists the programs that would run."""
-    facts, programs = _C.DeviceFacts(0, *GPUS["H100"], False), []
+    facts, programs = GPUS["H100"].facts(), []
 
     def run(program, *_):
         programs.append(program)

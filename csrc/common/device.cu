@@ -54,6 +54,14 @@ DeviceFacts inspect_device(int index) {
   facts.shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   facts.wgmma = code.maxThreadsPerBlock == kWgmmaMark;
   facts.dependent_launch = code.ptxVersion >= 90;
+  facts.architecture = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                       attribute(cudaDevAttrComputeCapabilityMinor);
+  facts.l2_bytes = attribute(cudaDevAttrL2CacheSize);
+  // Two transfers in each of the memory's cycles.
+  const double dram_bits =
+      2.0 * attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth);
+  facts.dram_bytes_per_cycle =
+      dram_bits / 8 / attribute(cudaDevAttrClockRate) / facts.multiprocessors;
   return facts;
 }
 

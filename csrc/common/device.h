@@ -12,6 +12,9 @@ struct DeviceFacts {
   int32_t shared_bytes = 0;  // The most that one block may have.
   bool wgmma = false;        // The GPU is a Hopper and the build has sm_90a code.
   bool dependent_launch = false;
+  int32_t architecture = 0;  // 89 for compute capability 8.9.
+  int32_t l2_bytes = 0;
+  double dram_bytes_per_cycle = 0;  // Its peak, for each multiprocessor at its highest clock.
 };
 
 // Throws std::runtime_error, which names the CUDA error, if the build cannot run on the device.

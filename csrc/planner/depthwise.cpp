@@ -68,16 +68,18 @@ void add_backward(LayerDraft& draft, const StoredOperands& forward, double cycle
   const auto step_with = [=](BufferId gates) -> Step {
     BackwardOperands own = backward;
     own.gates = gates;
-    return {
-        "depthwise_gradients",
-        cycles,
-        own.reads() + conv.reads(),
-        gradients.buffers() + Buffers{partials},
-        [=](const Frame& frame) {
-          launch_depthwise_dgrad_wgrad(frame.stream, conv.at(frame, partials), own.at(frame),
-                                       gradients.at(frame), of_input);
-        },
-        {{"masks", of_input != Activation::kNone}, {"sums", sums}, {"gates", gates != kAbsent}}};
+    return {"depthwise_gradients",
+            cycles,
+            own.reads() + conv.reads(),
+            gradients.buffers() + Buffers{partials},
+            [=](const Frame& frame) {
+              launch_depthwise_dgrad_wgrad(frame.stream, conv.at(frame, partials), own.at(frame),
+                                           gradients.at(frame), of_input);
+            },
+            {{"masks", of_input != Activation::kNone},
+             {"sums", sums},
+             {"gates", gates != kAbsent},
+             {"shared_bytes", conv.conv.backward.shared_bytes}}};
   };
   draft.gating = {draft.steps[kBackward].size(), step_with};
   draft.add(kBackward, step_with(kAbsent));
@@ -91,15 +93,15 @@ void add_stored(LayerDraft& draft, const Choice<DepthwiseConv>& depthwise,
   const StoredOperands conv{{depthwise.conv, draft.input, draft.weight, draft.room_for_y()},
                             pending};
   const BufferId moments = draft.room_for_moments(conv.conv.partials());
-  draft.add(kForward, {"store",
-                       depthwise.cycles + added.first,
-                       conv.reads(),
-                       {conv.output, moments},
-                       [=](const Frame& frame) {
-                         launch_depthwise_store(frame.stream, conv.at(frame),
-                                                frame.at<Moments>(moments));
-                       },
-                       {{"pending", pending.has_value()}}});
+  draft.add(kForward,
+            {"store",
+             depthwise.cycles + added.first,
+             conv.reads(),
+             {conv.output, moments},
+             [=](const Frame& frame) {
+               launch_depthwise_store(frame.stream, conv.at(frame), frame.at<Moments>(moments));
+             },
+             {{"pending", pending.has_value()}, {"shared_bytes", conv.conv.fprop.shared_bytes}}});
   draft.find_statistics(moments, conv.conv.partials());
   draft.apply(conv.output);
   if (draft.needs_grad()) add_backward(draft, conv, 2 * depthwise.cycles + added.second);
@@ -199,7 +201,8 @@ void offer_depthwise_routes(const LayerSite& site, Offers& offers) {
                          {conv.output},
                          [=, norm = draft.norm](const Frame& frame) {
                            launch_depthwise_eval(frame.stream, conv.at(frame), norm.at(frame));
-                         }});
+                         },
+                         {{"shared_bytes", conv.conv.fprop.shared_bytes}}});
     if (draft.needs_grad()) add_backward(draft, {conv}, 2 * depthwise.cycles);
     offers.offer(Route::kFolded, std::move(draft));
     if (auto other = draft_expanding(site, depthwise.conv))

@@ -34,7 +34,10 @@ double product_cycles(const LayerFacts& layer, const DeviceFacts& device) {
   const double products = 1.0 * layer.values_per_channel() * taps *
                           round_up<int64_t>(shape.out_channels, is_thin(layer) && !pads ? 32 : 64) *
                           round_up<int64_t>(shape.in_channels, lanes);
-  const double bytes_per_cycle = pads ? 350 : is_thin(layer) && taps > 1 ? 1024 : 3300;
+  const double best = 3300 * tensor_rate(device) / 2048;
+  const double bytes_per_cycle = std::min(best, pads                         ? 350
+                                                : is_thin(layer) && taps > 1 ? 1024
+                                                                             : best);
   const double compute =
       products * element_bytes(layer.dtype) / (bytes_per_cycle * device.multiprocessors);
   // In NCHW it also transposes the input and the output.

@@ -20,7 +20,7 @@ from fused_conv_bn._call import Call, Geometry, sides
 from fused_conv_bn._checks import Checked
 from fused_conv_bn._layout import Layout, dense_layout, is_channels_last
 from fused_conv_bn._reference.forward import reference_forward
-from fused_conv_bn._runtime import gate, operators
+from fused_conv_bn._runtime import architecture, gate, operators
 from fused_conv_bn._runtime.program import Obstacle, Program, Target
 from fused_conv_bn._torch_compat import (
     COMPILER_REACHES_KERNELS,
@@ -42,7 +42,7 @@ def _describe_sources() -> str:
 
 
 # The compiler's caches on disk see only Dynamo's graph. This tells them that the planner changed.
-_BUILD = _describe_sources()
+_BUILD = _describe_sources() + architecture.CHOSEN
 
 
 def run(call: Call) -> Tensor:

@@ -13,7 +13,7 @@ from fused_conv_bn import _C, _checks, _graph, _support
 from fused_conv_bn._call import Call
 from fused_conv_bn._graph import Graph
 from fused_conv_bn._layout import Layout, dense_layout, has_channels_last
-from fused_conv_bn._runtime import cache, program
+from fused_conv_bn._runtime import architecture, cache, program
 from fused_conv_bn._runtime.program import DTYPES, Obstacle, Program, Target
 from fused_conv_bn._torch_compat import (
     are_functorch_transforms_active,
@@ -201,6 +201,7 @@ def device_facts(index: int, wgmma: bool) -> _C.DeviceFacts | str:
         _support.warn(reason)
         return reason
     facts.wgmma &= wgmma
+    architecture.limit(facts)
     return facts
 
 

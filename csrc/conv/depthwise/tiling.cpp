@@ -204,7 +204,7 @@ double memory_cycles(const Task& task, const Tiling& tiling) {
   if (tiling.channel_tiles > 1)
     cost += (channel_tiles_align(task, tiling, kLineChannels) ? 0.08 : 0.45) / tiling.sectors;
   if (tiling.strips > 1) cost += 0.1 * task.filter.halo() * tiling.strips / shape.out_width;
-  return cost * bytes / (kBytesPerSmCycle * task.device.multiprocessors);
+  return cost * fcb::memory_cycles(bytes, task.device);
 }
 
 Choice<Tiling> choose_tiling(const Task& task) {

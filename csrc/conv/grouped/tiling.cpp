@@ -65,10 +65,14 @@ int odd_pitch(int vectors) { return (vectors | 1) * kVectorBytes; }
 
 class Search {
  public:
-  Search(const GroupedConv& conv, ConvPass pass, const DeviceFacts& device)
-      : conv_(conv), tiling_(conv_.tiling), is_wgrad_(pass == ConvPass::kWgrad), device_(device) {
-    const int all = conv.out_channels / 8 / conv.out_chunks.value;
-    const int widest = std::max(conv.in_chunks.value, conv.out_chunks.value);
+  Search(const LayerFacts& layer, ConvPass pass, const DeviceFacts& device)
+      : conv_(describe(layer, pass)),
+        tiling_(conv_.tiling),
+        is_wgrad_(pass == ConvPass::kWgrad),
+        device_(device),
+        bandwidth_(bytes_per_sm_cycle(layer.input_bytes() + layer.output_bytes(), device)) {
+    const int all = conv_.out_channels / 8 / conv_.out_chunks.value;
+    const int widest = std::max(conv_.in_chunks.value, conv_.out_chunks.value);
     for (const int bundles : {1, 2, 3, 4, 6, 8}) {
       if (bundles == 1 || (bundles <= all && bundles * widest <= Tiling::kMostVectors))
         try_bundles(bundles, all, pass);
@@ -148,8 +152,8 @@ class Search {
   double product_cycles() const {
     const int chunks = tiling_.column_chunks,
               rows = is_wgrad_ ? Tiling::kWarpChunks / 2 : Tiling::kWarpPixels / 16;
-    const double step =
-        std::max(4.0 * (rows * conv_.width.stride + ceil_div(chunks, 2)) + 2, 1.0 * rows * chunks);
+    const double step = std::max(4.0 * (rows * conv_.width.stride + ceil_div(chunks, 2)) + 2,
+                                 mma_slowdown(device_) * rows * chunks);
     if (is_wgrad_) return Tiling::kWarps * step * ceil_div(tiling_.pixels / 16, tiling_.teams);
     const int items = tiling_.bundles * tiling_.columns * tiling_.pixels / Tiling::kWarpPixels;
     return (items + round_up(items, Tiling::kWarps)) / 2.0 *
@@ -167,7 +171,7 @@ class Search {
                         (1 << (conv_.height.spread + conv_.width.spread));
     const double memory =
         (read * run_bytes(tiling_.in_vectors) + pixels * run_bytes(tiling_.out_vectors)) /
-        kBytesPerSmCycle;
+        bandwidth_;
     const double vectors = 0.25 * tiling_.halo_pixels * tiling_.in_vectors.value +
                            0.4 * tiling_.pixels * tiling_.out_vectors.value;
     const double tile = soft_maximum(0.85 * memory, product_cycles() + vectors + kTileCycles);
@@ -184,6 +188,7 @@ class Search {
   Tiling& tiling_;
   const bool is_wgrad_;
   const DeviceFacts& device_;
+  const double bandwidth_;
   int weight_bytes_ = 0;
 };
 
@@ -216,7 +221,7 @@ const char* grouped_obstacle(const LayerFacts& layer) {
 
 std::optional<Choice<GroupedConv>> plan_grouped(const LayerFacts& layer, ConvPass pass,
                                                 const DeviceFacts& device) {
-  return Search(describe(layer, pass), pass, device).best;
+  return Search(layer, pass, device).best;
 }
 
 }  // namespace fcb

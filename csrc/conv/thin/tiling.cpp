@@ -178,7 +178,8 @@ double estimate_cycles(const LayerFacts& layer, const DeviceFacts& device, ThinP
   const double tiles = per_warpgroup([](int) { return 1.0; });
 
   // A scheduler's instructions, as counted in the SASS.
-  const double tensor = chunks * tiling.step_count * (device.wgmma ? 64 : 150);
+  const double tensor =
+      chunks * tiling.step_count * (device.wgmma ? 64 : 150 * mma_slowdown(device));
   const double instructions = chunks * (90 + 7 * tiling.step_count + (writes ? 100 : 0) +
                                         tiling.thread_channels * (writes ? 250 : 130)) +
                               loads * rows_in_flight(pass) * (bytes == 4 ? 110 : 72.5) +
@@ -193,7 +194,9 @@ double estimate_cycles(const LayerFacts& layer, const DeviceFacts& device, ThinP
   const double read = shape.in_channels * shape.stride_height * shape.stride_width * row_bytes;
   // Each further warpgroup scatters the writes over more of DRAM's pages.
   const double scatter = writes && !layer.channels_last ? 1.1 + 0.04 * tiling.warpgroups : 1;
-  const double memory = own_rows * (read + written) * scatter / kBytesPerSmCycle;
+  const double memory =
+      own_rows * (read + written) * scatter /
+      bytes_per_sm_cycle(layer.input_bytes() + writes * layer.output_bytes(), device);
 
   const double alone = tensor + 3.5 * instructions + 1300 * (loads + tiles);
   const double together = tiling.warpgroups * std::max(compute, memory);
