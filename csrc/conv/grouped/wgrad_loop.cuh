@@ -10,31 +10,42 @@ template <class T, int kChunks>
 class WgradLoop {
   static constexpr int kRows = Tiling::kWarpChunks / 2, kPairs = ceil_div(kChunks, 2);
 
+  // A warp's part of the work. It is worked out again for the end, to spare registers.
+  struct Role {
+    int team, bundle, first_out, first_chunk;
+    bool is_busy;
+
+    __device__ explicit Role(const GroupedConv& conv) {
+      const Tiling& tiling = conv.tiling;
+      const int of_bundle = tiling.columns * tiling.filter_parts,
+                parts = tiling.bundles * of_bundle;
+      const int warp = blockIdx.z * Tiling::kWarps + fresh_thread_index() / 32, part = warp % parts;
+      team = warp / parts, bundle = part / of_bundle;
+      first_out = part % of_bundle / tiling.filter_parts * kChunks;
+      first_chunk = part % tiling.filter_parts * Tiling::kWarpChunks;
+      is_busy = team < tiling.teams && bundle < own_bundles(conv);
+    }
+  };
+
  public:
-  __device__ explicit WgradLoop(const GroupedConv& conv) : conv_(conv), tiling_(conv.tiling) {
-    const int of_bundle = tiling_.columns * tiling_.filter_parts,
-              parts = tiling_.bundles * of_bundle;
-    const int warp = blockIdx.z * Tiling::kWarps + threadIdx.x / 32, part = warp % parts;
-    team_ = warp / parts, bundle_ = part / of_bundle;
-    first_out_ = part % of_bundle / tiling_.filter_parts * kChunks;
-    first_chunk_ = part % tiling_.filter_parts * Tiling::kWarpChunks;
-    is_busy_ = team_ < tiling_.teams && bundle_ < own_bundles(conv);
-  }
+  __device__ explicit WgradLoop(const GroupedConv& conv) : conv_(conv), tiling_(conv.tiling) {}
 
   // Run by the whole block.
   __device__ __forceinline__ void run() {
+    const Role role(conv_);
     const int matrix = threadIdx.x / 8 % 4;
     int inputs[kRows], gradients[kPairs];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      inputs[r] =
-          chunk_in_halo(conv_, min(first_chunk_ + 2 * r + matrix % 2, conv_.filter_chunks() - 1)) +
-          bundle_ * conv_.in_chunks.value * kVectorBytes;
+      inputs[r] = chunk_in_halo(conv_, min(role.first_chunk + 2 * r + matrix % 2,
+                                           conv_.filter_chunks() - 1)) +
+                  role.bundle * conv_.in_chunks.value * kVectorBytes;
     }
 #pragma unroll
     for (int p = 0; p < kPairs; ++p) {
-      const int chunk = min(first_out_ + 2 * p + matrix % 2, conv_.out_chunks.value - 1);
-      gradients[p] = tiling_.results + (bundle_ * conv_.out_chunks.value + chunk) * kVectorBytes;
+      const int chunk = min(role.first_out + 2 * p + matrix % 2, conv_.out_chunks.value - 1);
+      gradients[p] =
+          tiling_.results + (role.bundle * conv_.out_chunks.value + chunk) * kVectorBytes;
     }
     fill_pixel_table(conv_);
     if (threadIdx.x == 0) *reinterpret_cast<uint4*>(shared(zeros())) = {};
@@ -42,6 +53,9 @@ class WgradLoop {
     wait_for_previous_kernel();
     fetch(blockIdx.y, 0);
 
+    // The tile's pixels are a multiple of 16, so a warp leaves the loop as one.
+    const int first =
+        role.is_busy ? 16 * role.team + matrix / 2 * 8 + threadIdx.x % 8 : tiling_.pixels;
     int stage = 0;
     for (int index = blockIdx.y; index < tiling_.tiles; index += tiling_.blocks) {
       wait_async_copies<0>();
@@ -49,9 +63,7 @@ class WgradLoop {
       if (index + tiling_.blocks < tiling_.tiles)
         fetch(index + tiling_.blocks, tiling_.stage_bytes - stage);
       const Tile tile(conv_, index);
-      for (int first = 16 * team_; is_busy_ && first < tiling_.pixels;
-           first += 16 * tiling_.teams) {
-        const int at = first + matrix / 2 * 8 + threadIdx.x % 8;
+      for (int at = first; at < tiling_.pixels; at += 16 * tiling_.teams) {
         const TilePixel pixel = tile_pixel(at);
         const bool exists = tile.has(pixel);  // If not, a zero must not meet an infinity.
         uint32_t right[kPairs][4], left[4];
@@ -72,21 +84,24 @@ class WgradLoop {
 
   // `partials` is [tiling.partials()][taps][out_channels][a group's input channels].
   __device__ __forceinline__ void write(float* partials) const {
-    if (!is_busy_) return;
+    const Role role(conv_);
+    if (!role.is_busy) return;
     const int depth = conv_.group_in.value, lane = threadIdx.x % 32;
-    const int first_filter = (blockIdx.x * tiling_.bundles + bundle_) * 8 * conv_.out_chunks.value;
-    partials += (int64_t{blockIdx.y * tiling_.teams + team_} * conv_.taps() * conv_.out_channels +
-                 first_filter) *
-                depth;
+    const int first_filter =
+        (blockIdx.x * tiling_.bundles + role.bundle) * 8 * conv_.out_chunks.value;
+    partials +=
+        (int64_t{blockIdx.y * tiling_.teams + role.team} * conv_.taps() * conv_.out_channels +
+         first_filter) *
+        depth;
 #pragma unroll
     for (int h = 0; h < 2 * kRows; ++h) {
-      const int chunk = first_chunk_ + h, tap = conv_.in_chunks.divide(chunk);
+      const int chunk = role.first_chunk + h, tap = conv_.in_chunks.divide(chunk);
       const int channel = (chunk - tap * conv_.in_chunks.value) * 8 + lane / 4,
                 group = conv_.group_in.divide(channel);
       if (tap >= conv_.taps()) break;
 #pragma unroll
       for (int i = 0; i < 2 * kChunks; ++i) {
-        const int filter = (first_out_ + i / 2) * 8 + lane % 4 * 2 + i % 2;
+        const int filter = (role.first_out + i / 2) * 8 + lane % 4 * 2 + i % 2;
         if (conv_.group_out.divide(filter) != group) continue;
         partials[(tap * conv_.out_channels + filter - group) * depth + channel] =
             sums_[h / 2][i / 2][h % 2 * 2 + i % 2];
@@ -113,8 +128,6 @@ class WgradLoop {
 
   const GroupedConv& conv_;
   const Tiling& tiling_;
-  int team_, bundle_, first_out_, first_chunk_;
-  bool is_busy_;
   float sums_[kRows][kChunks][4] = {};
 };
 
