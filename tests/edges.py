@@ -261,8 +261,8 @@ HOPPER_CASES = {
 }
 PORTABLE_CASES = {
     f"two_shares-{act.__name__}": Case(
-        lambda act=act: nn.Sequential(unit(20, 20), basic(20, act), basic(20, act)),
-        20,
+        lambda act=act: nn.Sequential(unit(24, 24), basic(24, act), basic(24, act)),
+        24,
         "sums.joins",
         route="library",
     )
@@ -316,5 +316,7 @@ EXPANSION_CASES = {
 }
 INFERENCE_CASES = {
     name: Case(functools.partial(projected, *widths), widths[0], SHORTCUT, route="folded")
-    for name, widths in {**PROJECTIONS, "3x3": (40, 72, 136, nn.SiLU, 2, 3)}.items()
+    for name, widths in {**PROJECTIONS, "3x3": (40, 56, 136, nn.SiLU, 2, 3)}.items()
 }
+# Alone, its last layer would take squares, which add up more than 64 channels in another order.
+DEEP_PROJECTION = Case(lambda: projected(40, 72, 136, nn.SiLU, 2, 3), 40, SHORTCUT, route="folded")

@@ -9,6 +9,7 @@ from torch import nn
 
 from tests.edges import (
     CASES,
+    DEEP_PROJECTION,
     EXPANSION_CASES,
     HOPPER_CASES,
     INFERENCE_CASES,
@@ -140,6 +141,16 @@ def test_inference_has_the_bits_of_its_layers_alone(name, setting):
     net, input = with_odd_weights(case.build()).eval(), torch.randn(case.size)
     fused, alone = steps_with_and_without(case, setting, net, input, infer)
     assert torch.equal(*fused["outputs"], *alone["outputs"])
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("setting", [HALF, BFLOAT], ids=str)
+def test_a_deep_shortcut_in_inference_is_as_accurate_as_pytorchs(setting):
+    case = DEEP_PROJECTION
+    with case.planned():
+        twins = Twins(setting, with_odd_weights(case.build()).eval(), case.size)
+        case.assert_features(twins.check_next(infer))
 
 
 @pytest.mark.gpu

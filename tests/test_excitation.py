@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fused_conv_bn import _activations, _graph, fuse, use_route
+from fused_conv_bn.fusion import _squeeze_excite
 from fused_conv_bn.fusion._squeeze_excite import Recipe
 from tests import models, oracle
 from tests.guards import Guards
@@ -219,11 +220,15 @@ def behind_a_layer(block, device):
 
 @devices
 @pytest.mark.parametrize("style", [*TAKEN, *LEFT])
-def test_fuse_takes_exactly_the_block(style, device):
+def test_fuse_takes_exactly_the_block(style, device, monkeypatch):
+    found, find = [], _squeeze_excite.find
+    monkeypatch.setattr(
+        _squeeze_excite, "find", lambda *args: found.extend(find(*args)) or find(*args)
+    )
     fused, plain = behind_a_layer({**TAKEN, **LEFT}[style](), device)
     with programs_run() as programs:
         models.assert_same_step(fused, plain)
-    assert ("forward" in vars(fused)) == (style in TAKEN)
+    assert bool(found) == (style in TAKEN) <= ("forward" in vars(fused))
     assert len(nodes_of(programs, _graph.Excite)) == (style in TAKEN and device == "cuda")
 
 
