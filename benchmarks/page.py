@@ -130,9 +130,12 @@ def _routes(rows: list[Row]) -> str:
 
 def _noise(tables: list[Table]) -> str:
     """The routes and the networks both time each layer's training on the planner's route."""
-    layers = rows_of(select(tables, "networks, bfloat16 channels_last"))
-    again = {row["layer"]: row for row in rows_of(select(tables, "routes", mode=("training",)))}
-    pairs = [(row["ours"], again.get(row["layer"], {}).get(row["route"])) for row in layers]
+    pairs = []
+    for earlier in (False, True):  # What differs between builds is no noise.
+        build = [table for table in tables if table.earlier_build == earlier]
+        layers = rows_of(select(build, "networks, bfloat16 channels_last"))
+        again = {row["layer"]: row for row in rows_of(select(build, "routes", mode=("training",)))}
+        pairs += [(row["ours"], again.get(row["layer"], {}).get(row["route"])) for row in layers]
     ratios = [max(one, other) / min(one, other) for one, other in pairs if other]
     if not ratios:
         return "No layer is stored from both `routes` and `networks`."

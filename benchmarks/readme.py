@@ -42,7 +42,8 @@ def _headline(tables: list[Table]) -> str:
             f" {span((100 * r['memory ratio'] for r in train), '.0f')}% of eager's memory."
             f" Inference is {span((r['speed-up'] for r in infer), '.1f')} times as fast."
         )
-    for row in rows_of(select(tables, "startup", model=("resnet50",), batch=(BATCH,))):
+    startup = select(tables, "startup", model=("resnet50",), batch=(BATCH,))
+    for row in rows_of(startup):
         if was_compiled(row):
             text.append(
                 f"ResNet-50's first step ends after {row['ours']:.1f} seconds, and the compiler's"
@@ -50,6 +51,8 @@ def _headline(tables: list[Table]) -> str:
             )
     if text and any(table.earlier_build for table in own):
         text.append(f"These figures are from {EARLIER_BUILD}.")
+    elif text and any(table.earlier_build for table in startup):
+        text.append(f"Those two times are from {EARLIER_BUILD}.")
     return paragraph(" ".join(text))
 
 
