@@ -226,7 +226,7 @@ AVERAGES = {
     "function": (lambda: lambda x: F.adaptive_avg_pool2d(x, 1), True),
     "method": (lambda: lambda x: x.mean((2, 3), keepdim=True), True),
     "four pixels": (lambda: nn.AdaptiveAvgPool2d(2), False),
-    "second user": (lambda: lambda x: x.mean((2, 3), keepdim=True) * x, False),
+    "second user": (lambda: lambda x: x.mean((2, 3), keepdim=True) * x, True),
 }
 
 
