@@ -112,6 +112,12 @@ def test_degenerate_input(prepare, dtype):
 
 
 @dtypes
+def test_a_large_constant_input(dtype):
+    layer = pointwise((64, 64, 56, 56), 64, dtype=dtype, activation=nn.ReLU())
+    oracle.check(layer, GRAM, make_all_constant)
+
+
+@dtypes
 def test_a_large_mean_costs_the_variance_nothing(dtype):
     arguments = pointwise((256, 64, 56, 56), 64, dtype=dtype, momentum=1.0).arguments("cuda")
     with torch.no_grad(), GRAM.forced(training=True):

@@ -177,11 +177,9 @@ def test_the_gram_route_is_not_chosen_where_it_would_keep_more_than_y():
 
 @pytest.mark.parametrize("gpu", ["H100", "A100", "RTX 4090"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_on_mma_sync_the_gram_route_is_chosen_in_bfloat16_alone(gpu, dtype):
+def test_a_widening_layer_takes_the_gram_route_in_every_type(gpu, dtype):
     layer = Layer(**dict(WIDENING, dtype=dtype))
-    chosen, forced = (decision(plan(layer, gpu, route, tf32=True)) for route in (None, "gram"))
-    has_passed = dtype == torch.bfloat16 or (gpu, dtype) == ("H100", torch.float16)
-    assert (chosen.route == "gram") == has_passed and forced.route == "gram"
+    assert decision(plan(layer, gpu, tf32=True)).route == "gram"
 
 
 def grouped_layer(width):

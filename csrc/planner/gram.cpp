@@ -226,10 +226,7 @@ void offer_gram_route(const LayerSite& site, Offers& offers) {
   if (!offers.wants(Route::kGram, obstacle ? obstacle : gram_obstacle(facts))) return;
   // With so few pixels, W S would take more memory until backward than y.
   const bool keeps_too_much = facts.values_per_channel() < 4 * facts.shape.in_channels;
-  // On mma.sync, float16 and TF32 have yet to pass tests/test_gram.py on a GPU.
-  const bool has_passed =
-      takes_wgmma(facts.dtype, site.device()) || facts.dtype == DType::kBFloat16;
-  offers.offer(Route::kGram, GramDraft(site), keeps_too_much || !has_passed ? kOnlyIfForced : 0);
+  offers.offer(Route::kGram, GramDraft(site), keeps_too_much ? kOnlyIfForced : 0);
 }
 
 }  // namespace fcb

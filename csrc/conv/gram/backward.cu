@@ -95,9 +95,8 @@ __global__ void __launch_bounds__(kAlgebraThreads)
     const float weight = as_operand(static_cast<const T*>(algebra.weight)[first + j]);
     const float term = weight * algebra.input_deviation[j] * rstd;
     // A constant channel's P is zero but for the tensor cores' truncation, which rstd would
-    // magnify. A weight of zero still lets a NaN through. In 16 bits, where the planner chooses
-    // this kernel, the rule must first pass on a GPU.
-    const bool is_constant = kIsFloat32<T> && algebra.input_deviation[j] == 0;
+    // magnify. A weight of zero still lets a NaN through.
+    const bool is_constant = algebra.input_deviation[j] == 0;
     sums.weighted = fmaf(is_constant ? 0 : weight, row[j], sums.weighted);
     sums.uncancelled = fmaf(term, term, sums.uncancelled);
   }
