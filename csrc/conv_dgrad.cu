@@ -19,10 +19,11 @@ namespace {
 template <class T>
 class BoxSums {
  public:
-  __device__ BoxSums(const Normalization& norm, int channels, int first) {
+  __device__ BoxSums(const Normalization& norm, const DenseConv& conv, int first) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      affines_[r] = saved_affine(norm, min(first + own_box_channel() + 8 * r, channels - 1));
+      affines_[r] = saved_affine(
+          norm, layer_channel(first + own_box_channel() + 8 * r, conv.out_channels, conv.stack));
     }
   }
 
@@ -70,10 +71,10 @@ __global__ void __launch_bounds__(Loop::kThreads, Loop::kBlocksPerSm)
   using T = typename Loop::Element;
   const int channels = params.conv.out_channels;
   const auto corrector_of = [&](int channel) {
-    return BoxNormalizer(epilogue.correction, channels, channel);
+    return BoxNormalizer(epilogue.correction, params.conv, channel);
   };
   if constexpr (kSums) {
-    const auto start = [&](int channel) { return BoxSums<T>(epilogue.norm, channels, channel); };
+    const auto start = [&](int channel) { return BoxSums<T>(epilogue.norm, params.conv, channel); };
     const auto finish = [&](BoxSums<T>& sums, const auto& box, BoxValues& gradient) {
       BoxWords<T> y, words;
       box.read(y);
@@ -95,7 +96,8 @@ __global__ void __launch_bounds__(Loop::kThreads, Loop::kBlocksPerSm)
         box.read_share(words);
         unpack_box<T>(words, addend);
 #pragma unroll
-        for (int i = 0; i < 32; ++i) gradient[i] += addend[i];
+        for (int i = 0; i < 32; ++i)
+          gradient[i] = fmaf(addend[i], epilogue.subsampling.weight, gradient[i]);
       }
       pack_box<T>(gradient, words);
       if (epilogue.mask) apply_mask<T>(box.mask(), words);

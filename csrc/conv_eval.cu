@@ -75,7 +75,7 @@ template <class Loop, bool kHasShortcut>
 __global__ void __launch_bounds__(Loop::kThreads, Loop::kBlocksPerSm)
     dense_eval_kernel(const __grid_constant__ typename Loop::Params params,
                       const __grid_constant__ Normalization norm,
-                      const __grid_constant__ DenseResidual residual, uint32_t* mask) {
+                      const __grid_constant__ DenseResidual residual) {
   using T = typename Loop::Element;
   const int channels = params.conv.out_channels,
             tile_channels = params.conv.tiling.tile_m * kBoxSize;
@@ -92,14 +92,14 @@ __global__ void __launch_bounds__(Loop::kThreads, Loop::kBlocksPerSm)
     };
     normalizer.apply(z);
     if (adds && !adds_last) add_residual();
-    if (!clamps(norm.activation)) {
+    if (__builtin_expect(!clamps(norm.activation), 0)) {
       activate(norm, z);
       if (adds_last) add_residual();
       return write_values(box, z);
     }
     BoxWords<T> words;
     pack_clamped<T>(norm.activation, z, words);
-    const uint32_t bits = mask ? passing_bits<T>(norm.activation, words) : 0;
+    if (params.mask) box.write_mask(passing_bits<T>(norm.activation, words));
     if (adds_last) {
       unpack_box<T>(words, z);
       add_residual();
@@ -107,8 +107,6 @@ __global__ void __launch_bounds__(Loop::kThreads, Loop::kBlocksPerSm)
     } else {
       box.write(words);
     }
-    if (!mask) return;  // It comes last, or the fence behind the box would wait for it.
-    mask[mask_index(box.pixel_box, box.channel, channels) + threadIdx.x % 128] = bits;
   };
   if constexpr (kHasShortcut) {
     struct Normalizers : BoxNormalizer {
@@ -133,8 +131,8 @@ void launch_with_loop(const Stream& stream, const DenseConv& conv, const Normali
   with_dense_loop<kMode>(conv, [&](auto* loop) {
     using Loop = std::remove_pointer_t<decltype(loop)>;
     Loop::template launch<dense_eval_kernel<Loop, kHasShortcut>>(
-        stream, {conv, {residual.data, residual.gap}}, norm, residual,
-        static_cast<uint32_t*>(mask));
+        stream, {conv, {residual.data, residual.gap}, {}, static_cast<uint32_t*>(mask)}, norm,
+        residual);
   });
 }
 

@@ -1,6 +1,7 @@
 // Wgrad, the gradient of a convolution's weight. Blocks share out the pixels, and a second kernel
 // adds up their partial sums in a fixed order.
 #include "conv/dense/mma/wgrad_loop.cuh"
+#include "conv/dense/wgmma/halo_wgrad_loop.cuh"
 #include "conv/dense/wgmma/wgrad_loop.cuh"
 #include "conv/depthwise/params.h"
 #include "conv/gram/params.h"
@@ -171,7 +172,14 @@ void launch_product(const Stream& stream, const WgradParams& params) {
 
 constexpr int kReducingThreads = 256;
 
-// `teams`, a power of two, share the splits. A thread takes four entries of the product.
+// A block's threads form so many teams, which share the partials.
+int teams_for(int partials) {
+  int teams = 1;
+  while (teams < 32 && 4 * teams < partials) teams *= 2;
+  return teams;
+}
+
+// A thread takes four entries of the product.
 __global__ void __launch_bounds__(kReducingThreads)
     reduce_dense_wgrad_kernel(const __grid_constant__ DenseWgrad wgrad, int teams,
                               const float* partials, const Tensor1d grad_weight, bool transposes) {
@@ -225,22 +233,17 @@ void launch_matmul_wgrad(const Stream& stream, const DenseWgrad& wgrad, const vo
   } else {
     launch_product(stream, {wgrad, grad_y, input, partials});
   }
-  int teams = 1;
-  while (teams < 32 && 4 * teams < wgrad.split_k) teams *= 2;
+  const int teams = teams_for(wgrad.split_k);
   const int vectors = wgrad.left.channels * wgrad.right.channels / 4;
   launch<reduce_dense_wgrad_kernel>(
       stream, ceil_div(vectors, kReducingThreads / teams), kReducingThreads, 0, wgrad, teams,
       static_cast<const float*>(partials), gradients.weight, pending != nullptr);
 }
 
-// ---- Grouped, and depthwise, whose kernel in conv_dgrad.cu leaves such partials too ----
+// ---- Dense 3x3, grouped, and depthwise, whose kernel in conv_dgrad.cu leaves such partials too
+// ----
 
 namespace {
-
-constexpr int kMergedValues = 32;  // Of one block: a 128-byte line of each partial.
-constexpr int kMergeLanes = kMergedValues / 4;
-constexpr int kMergeRows = 32;
-constexpr int kMergeBlockThreads = kMergeRows * kMergeLanes;
 
 // A partial is [rows][columns][filters][depth].
 struct FilterShape {
@@ -249,45 +252,47 @@ struct FilterShape {
   FCB_HOST_DEVICE int values() const { return rows * columns * filters * depth; }
 };
 
-// Each row of kMergeLanes threads adds up every kMergeRows-th partial, then one warp the rows.
-__global__ void __launch_bounds__(kMergeBlockThreads)
-    reduce_grouped_wgrad_kernel(const __grid_constant__ ConvGradients gradients, int partials,
-                                const FilterShape shape) {
-  __shared__ float4 sums[kMergeRows][kMergeLanes];
-  const int values = shape.values();
-  const int row = threadIdx.x / kMergeLanes, lane = threadIdx.x % kMergeLanes;
-  const int vector = blockIdx.x * kMergeLanes + lane;
+// A thread takes a vector of its team's partials. Then the block adds up the teams.
+__global__ void __launch_bounds__(kReducingThreads)
+    reduce_filters_kernel(const __grid_constant__ ConvGradients gradients, int partials, int teams,
+                          const FilterShape shape) {
+  __shared__ float4 sums[kReducingThreads];
+  const int values = shape.values(), lanes = kReducingThreads / teams;
+  const int vector = blockIdx.x * lanes + threadIdx.x % lanes;
   const float4* terms = static_cast<const float4*>(gradients.workspace) + vector;
 
   wait_for_previous_kernel();
   float4 sum = {};
   if (vector < values / 4) {
 #pragma unroll 4
-    for (int partial = row; partial < partials; partial += kMergeRows) {
+    for (int partial = threadIdx.x / lanes; partial < partials; partial += teams) {
       const float4 term = terms[int64_t{partial} * (values / 4)];
       sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
     }
   }
-  sums[row][lane] = sum;
+  sums[threadIdx.x] = sum;
   __syncthreads();
 
-  const int value = blockIdx.x * kMergedValues + threadIdx.x;
-  if (threadIdx.x >= kMergedValues || value >= values) return;
-  float total = 0;
-#pragma unroll
-  for (const auto& row_sums : sums) total += reinterpret_cast<const float*>(row_sums)[threadIdx.x];
-  const int line = value / shape.depth, tap = line / shape.filters;
-  const Strides& strides = gradients.weight_strides;
-  const int64_t index = line % shape.filters * strides.outer +
-                        value % shape.depth * strides.channel + tap / shape.columns * strides.row +
-                        tap % shape.columns * strides.column;
-  store(gradients.weight, index, total);
+  const int first = blockIdx.x * 4 * lanes;
+  for (int i = threadIdx.x; i < min(4 * lanes, values - first); i += kReducingThreads) {
+    float total = 0;
+#pragma unroll 8
+    for (int team = 0; team < teams; ++team)
+      total += reinterpret_cast<const float*>(sums + team * lanes)[i];
+    const int line = (first + i) / shape.depth, tap = line / shape.filters;
+    const Strides& strides = gradients.weight_strides;
+    const int64_t index = line % shape.filters * strides.outer +
+                          (first + i) % shape.depth * strides.channel +
+                          tap / shape.columns * strides.row + tap % shape.columns * strides.column;
+    store(gradients.weight, index, total);
+  }
 }
 
 void launch_reduction(const Stream& stream, const ConvGradients& gradients, int partials,
                       const FilterShape& shape) {
-  launch<reduce_grouped_wgrad_kernel>(stream, ceil_div(shape.values(), kMergedValues),
-                                      kMergeBlockThreads, 0, gradients, partials, shape);
+  const int teams = teams_for(partials);
+  launch<reduce_filters_kernel>(stream, ceil_div(shape.values(), 4 * kReducingThreads / teams),
+                                kReducingThreads, 0, gradients, partials, teams, shape);
 }
 
 template <class T>
@@ -300,7 +305,30 @@ __global__ void __launch_bounds__(GroupedTiling::kThreads, GroupedTiling::kBlock
   });
 }
 
+template <class T, int kChannels>
+__global__ void __launch_bounds__(wgmma::kHaloWgradThreads, 1)
+    halo_wgrad_kernel(const __grid_constant__ wgmma::HaloWgradParams params) {
+  wgmma::HaloWgradLoop<T, kChannels>::run(params);
+}
+
 }  // namespace
+
+void launch_halo_wgrad(const Stream& stream, const HaloWgrad& wgrad, const void* left,
+                       const void* right, ConvGradients gradients) {
+  const wgmma::HaloWgradParams params(wgrad, left, right, static_cast<float*>(gradients.workspace));
+  with_16_bit_type(wgrad.dtype, [&](auto element) {
+    with_flag(wgrad.tile_channels == kBoxSize, [&](auto is_wide) {
+      launch<halo_wgrad_kernel<decltype(element), is_wide() ? kBoxSize : kBoxSize / 2>>(
+          stream, dim3(wgrad.grid_n, wgrad.grid_m, wgrad.split_k), wgmma::kHaloWgradThreads,
+          wgrad.shared_bytes(), params);
+    });
+  });
+  Strides& strides = gradients.weight_strides;
+  if (wgrad.is_turned) std::swap(strides.outer, strides.channel);
+  launch_reduction(
+      stream, gradients, wgrad.split_k,
+      {HaloWgrad::kFilter, HaloWgrad::kFilter, wgrad.left_channels, wgrad.right.channels});
+}
 
 void launch_reduce_depthwise_wgrad(const Stream& stream, const DepthwiseConv& conv,
                                    const ConvGradients& gradients) {

@@ -114,6 +114,14 @@ def stages(stride, act=nn.ReLU):
     return nn.Sequential(*blocks, bottleneck(200, 24, act=act))
 
 
+def averaged(window, act=nn.ReLU, **options):
+    """A block whose shortcut begins with an average pool. The first pool leaves 24 x 24 pixels."""
+    block = bottleneck(136, 40, 200, act, window)
+    block.shortcut = nn.Sequential(nn.AvgPool2d(window, **options), unit(136, 200, 1, nn.Identity))
+    crop = nn.MaxPool2d((4, 6), 1)
+    return nn.Sequential(crop, bottleneck(136, 24, act=act), block)
+
+
 ACTIVATIONS = [nn.Identity, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.Hardswish, nn.GELU]
 JOINS, MASKS, SUBSAMPLED = (f"dense_dgrad.{name}" for name in ("joins", "masks", "subsampled"))
 SUMS = "dense_dgrad.sums merge_sums"
@@ -185,6 +193,16 @@ HOPPER_CASES = {
         )
         for stride in (2, (1, 2), (3, 1), 8)
     },
+    **{
+        f"cells-{window}": Case(
+            functools.partial(averaged, window, **options),
+            136,
+            f"{SUBSAMPLED} {MASKS}",
+            "add average_pool_backward",
+            route="gram",
+        )
+        for window, options in ((2, {}), ((3, 1), {}), ((1, 4), dict(divisor_override=3)), (8, {}))
+    },
     "subsampled-stored": Case(
         lambda: stages(2, nn.LeakyReLU), 136, SUBSAMPLED, "add", route="stored"
     ),
@@ -193,6 +211,29 @@ HOPPER_CASES = {
             functools.partial(projected, *widths), widths[0], SHORTCUT, route="gram"
         )
         for name, widths in PROJECTIONS.items()
+    },
+    **{
+        f"stacked-{name}": Case(build, 24, has, route=route, batch=8)
+        for name, build, has, route in (
+            (
+                "pending",
+                pair((24, 24, 1, nn.ReLU6), (24, 24, 1, nn.SiLU)),
+                f"store_pending.stacked dense_dgrad.stacked {SUMS}",
+                "stored",
+            ),
+            (
+                "odd",
+                pair((24, 72, 1, nn.ReLU), (72, 24, 1, nn.Identity)),
+                f"store_pending.stacked dense_dgrad.stacked {SUMS}",
+                "stored",
+            ),
+            (
+                "join",
+                lambda: bottleneck(24, 40, act=nn.SiLU),
+                f"dense_dgrad.stacked {JOINS}",
+                "gram",
+            ),
+        )
     },
     "by_cost": Case(
         lambda: nn.Sequential(
@@ -336,7 +377,7 @@ MMA_CASES = {
 TF32_CASES = {
     f"{name}-tf32": replace(case, tf32=True)
     for name, case in MMA_CASES.items()
-    if not name.startswith("remade-alone")
+    if not name.startswith(("remade-alone", "stacked-odd", "stacked-join"))
 }
 # Alone, its last layer would take squares, which add up more than 64 channels in another order.
 DEEP_PROJECTION = Case(lambda: projected(40, 72, 136, nn.SiLU, 2, 3), 40, SHORTCUT, route="folded")

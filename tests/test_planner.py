@@ -207,7 +207,7 @@ def test_groups_are_padded_to_the_next_power_of_two(width, padded):
 def test_dense_tiles_fit_and_cover_the_output(batch, in_vectors, out_vectors, kernel):
     layer = Layer((batch, 8 * in_vectors, 9, 7), 8 * out_vectors, (kernel, kernel), **HALF)
     tiling = tiles(plan(layer, forced="stored"), "store")
-    pixel_boxes = math.ceil(batch * (10 - kernel) * (8 - kernel) / 64)
+    pixel_boxes = math.ceil(batch * (10 - kernel) * (8 - kernel) / (64 * max(tiling["stacked"], 1)))
     pixel_boxes = batch if tiling["squares"] else pixel_boxes  # An image is less than a square.
     assert tiling["tiles"] * tiling["tile_n"] + tiling["longer_tiles"] == pixel_boxes
     assert 1 <= tiling["tile_n"] <= 4 - (tiling["longer_tiles"] > 0)

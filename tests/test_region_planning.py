@@ -46,8 +46,8 @@ def described_gpu():
         yield programs
 
 
-def layer(channels=64, memory_format=torch.channels_last, trains=True):
-    conv = nn.Conv2d(channels, channels, 3, padding=1, bias=False, device="meta")
+def layer(channels=64, memory_format=torch.channels_last, trains=True, kernel=3):
+    conv = nn.Conv2d(channels, channels, kernel, padding=kernel // 2, bias=False, device="meta")
     conv.to(torch.bfloat16, memory_format=memory_format)
     norm = nn.BatchNorm2d(channels, device="meta")
     return conv.requires_grad_(trains), norm.requires_grad_(trains)
@@ -235,7 +235,7 @@ def test_inference_saves_nothing(described_gpu):
 
 
 def test_a_segments_weights_are_cast_in_one_step_and_their_gradients_in_another(described_gpu):
-    conv, norm = layer()
+    conv, norm = layer(kernel=5)  # Its wgrad is cuDNN's, which gives 16 bits.
     with mock.patch("fused_conv_bn._checks.autocast_dtype", return_value=torch.bfloat16):
         Chain([(conv.float(), norm)] * 8)(images())
     (program,) = described_gpu
@@ -272,7 +272,7 @@ def test_forwards_scratch_is_little_more_than_what_is_alive_at_once(skip, alive,
 def test_backwards_is_too(skip, alive, described_gpu):
     input = images((16, 64, 32, 32))
     with mock.patch.multiple(cutting, _LEAST_BYTES=1 << 30, _LEAST_MEMBERS=9):  # One segment.
-        Chain([layer()] * 9, skip)(input)
+        Chain([layer(kernel=5)] * 9, skip)(input)  # Its wgrad has no partials of ours.
     (program,) = described_gpu
     assert program.binary.scratch_bytes(BACKWARD) <= (alive + 0.5) * input.nbytes
 

@@ -87,8 +87,8 @@ void describe_convolution(LayerSite& site, const Extents& out) {
   shape.input = image_strides(site.input), shape.weight = image_strides(site.weight);
 }
 
-bool is_concatenated(const Outline& outline, const Layer& layer) {
-  const std::vector<int32_t>& readers = outline.readers[layer.output];
+bool is_concatenated(const Outline& outline, ValueId value) {
+  const std::vector<int32_t>& readers = outline.readers[value];
   return std::any_of(readers.begin(), readers.end(), [&](int32_t node) {
     return std::holds_alternative<Concat>(outline.graph.nodes[node]);
   });
@@ -128,7 +128,10 @@ LayerSite describe(const Outline& outline, const Layer& layer) {
     facts.channels_last |= input.layout.shape != size;
   }
   site.is_pooled = is_pooled(outline, layer);
-  site.is_concatenated = is_concatenated(outline, layer);
+  site.is_concatenated = is_concatenated(outline, layer.output);
+  const Draft* const writer = outline.writers[layer.input];
+  site.may_have_gaps =
+      site.is_concatenated || is_concatenated(outline, layer.input) || (writer && writer->gathers);
   return site;
 }
 

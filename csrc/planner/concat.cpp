@@ -81,6 +81,7 @@ Drafted draft_node(const Outline& outline, const Concat& concat) {
   if (target.elements() >= kIndexLimit * (channels_last ? 2 : 1)) return "the image is too large";
 
   Draft draft(outline, concat.output, target);
+  draft.gathers = true;
   draft.decision.route = concat.groups > 1          ? "shuffle"
                          : concat.pieces.size() > 1 ? "concat"
                                                     : "slice";

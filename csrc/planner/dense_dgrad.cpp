@@ -1,6 +1,6 @@
 #include "planner/dense_dgrad.h"
 
-#include "conv/dense/tiling.h"
+#include "planner/pixel_stacking.h"
 
 namespace fcb {
 namespace {
@@ -21,6 +21,8 @@ struct DgradStep {
                   operands.has_remainder};
     for (const auto& [input, weight] : operands.terms) reads = reads + Buffers{input, weight};
     if (sums) reads = reads + sums->norm.buffers() + Buffers{sums->y};
+    const Buffers gapped{operands.terms[0].input, operands.terms[1].input, share.buffer, output,
+                         sums ? sums->y : kAbsent};
     return {"dense_dgrad",
             planned.cycles,
             reads,
@@ -30,9 +32,9 @@ struct DgradStep {
              {"subsampled", share.subsampling.skips_pixels()},
              {"masks", mask != kAbsent},
              {"sums", sums.has_value()},
-             {"squares", planned.conv.tiling.squares.halo_bytes > 0}},
-            {operands.terms[0].input, operands.terms[1].input, share.buffer, output,
-             sums ? sums->y : kAbsent},
+             {"squares", planned.conv.tiling.squares.halo_bytes > 0},
+             {"stacked", planned.conv.stack > 1}},
+            planned.conv.stack == 1 ? gapped : Buffers{},
             Direction::kEither};
   }
 
@@ -67,10 +69,9 @@ DenseDgrad::DenseDgrad(const LayerDraft& draft, const DenseConv& conv)
   if (edge_.join_cycles && edge_.reduction && edge_.reduction->sums) edge_.reduction = nullptr;
   const bool sums = edge_.reduction && edge_.reduction->sums;
   const auto plain = conv.term_count == 1 ? DenseWork::kStore : DenseWork::kPlain;
-  planned_ = plan_dense(conv,
-                        {sums || edge_.join_cycles ? DenseWork::kWithAddend : plain,
-                         edge_.reduction && !sums, false, /*is_dgrad=*/true},
-                        draft.device());
+  const DenseWork work{sums || edge_.join_cycles ? DenseWork::kWithAddend : plain,
+                       edge_.reduction && !sums, false, /*is_dgrad=*/true};
+  planned_ = plan_dense(stack_pixels(draft, conv, work), work, draft.device());
 }
 
 double DenseDgrad::merge_cycles() const {
@@ -83,7 +84,9 @@ double DenseDgrad::saved_cycles() const {
          (edge_.is_followed ? scatter_cycles_ : 0);
 }
 
-void DenseDgrad::add_to(LayerDraft& draft, const DgradOperands& operands) const {
+void DenseDgrad::add_to(LayerDraft& draft, DgradOperands operands) const {
+  stack_weights(draft, kBackward, planned_.conv,
+                {&operands.terms[0].weight, &operands.terms[1].weight, &operands.remainder});
   const BufferId grad_input = draft.input_gradient();
   auto& work = draft.input_work;
   work.value = draft.site.layer.input, work.reduces = edge_.reduction;
@@ -91,7 +94,7 @@ void DenseDgrad::add_to(LayerDraft& draft, const DgradOperands& operands) const 
 
   DgradStep step{planned_, operands, grad_input, kAbsent};
   if (edge_.reduction) step.mask = edge_.reduction->mask, step.sums = edge_.reduction->sums;
-  const int32_t partials = planned_.conv.tiling.partials();
+  const int32_t partials = planned_.conv.partials();
   if (step.sums) step.sums->partials = draft.room_for_sums(forward_.channels, partials);
   const Subsampling subsampling = subsampling_of(forward_);
   const DType dtype = planned_.conv.dtype;
@@ -102,7 +105,7 @@ void DenseDgrad::add_to(LayerDraft& draft, const DgradOperands& operands) const 
   }
   if (edge_.join_cycles)
     work.join = {draft.steps[kBackward].size(), step,
-                 /*takes_subsampled=*/!planned_.conv.tiling.squares};
+                 /*takes_subsampled=*/!planned_.conv.tiling.squares && planned_.conv.stack == 1};
   draft.add(kBackward, step({}));
 
   if (step.sums) draft.add(kBackward, merge_sums_step(*step.sums, step.sums->partials, partials));

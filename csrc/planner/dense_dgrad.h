@@ -21,7 +21,7 @@ class DenseDgrad {
   double cycles() const { return planned_.cycles + merge_cycles() + scatter_cycles_; }
   double saved_cycles() const;
 
-  void add_to(LayerDraft& draft, const DgradOperands& operands) const;
+  void add_to(LayerDraft& draft, DgradOperands operands) const;
 
  private:
   double merge_cycles() const;

@@ -74,6 +74,7 @@ class Draft {
   std::vector<std::pair<ValueId, Strand>> strands;  // Shares that are channels of `grad_output`.
   std::vector<std::pair<BufferId, BufferId>> copies;
   Buffers aligned;
+  bool gathers = false;  // It is a Concat.
 
   // What it offers the readers of its output.
   std::optional<Pending> pending;

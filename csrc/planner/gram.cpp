@@ -50,7 +50,8 @@ class GramDraft : public LayerDraft {
                       int64_t{boxes.pixel_boxes()} * boxes.channel_boxes() * kBoxMaskBytes);
     }
     const bool adds = facts.has_residual || smooth;
-    fprop_ = plan_dense(describe_dense(facts), {adds ? DenseWork::kWithAddend : DenseWork::kPlain},
+    fprop_ = plan_dense(describe_dense(facts),
+                        {adds ? DenseWork::kWithAddend : DenseWork::kPlain, mask() != kAbsent},
                         device());
     add_forward();
     if (needs_grad()) add_backward();

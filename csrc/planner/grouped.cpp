@@ -81,8 +81,8 @@ void offer_grouped_routes(const LayerSite& site, Offers& offers) {
   }
   if (offers.wants(Route::kStored, nullptr)) {
     LayerDraft draft(site, "grouped", stored_reason(facts));
-    const BufferId y = add_stored_forward<launch_grouped_store>(draft, *fprop, tiling.partials(),
-                                                                describe(tiling));
+    const BufferId y = add_stored_forward<launch_grouped_store>(
+        draft, *fprop, draft.weight, tiling.partials(), describe(tiling));
     if (draft.needs_grad()) add_gradients(draft, draft.gradient_of_y(y));
     offers.offer(Route::kStored, std::move(draft));
   }

@@ -17,6 +17,7 @@ struct LayerSite {
   Layout input, weight;
   bool is_pooled = false;  // Its only reader is a max pool that will take its output pending.
   bool is_concatenated = false;
+  bool may_have_gaps = false;  // Its input, or a gradient, may become a part of a wider tensor.
 
   const DeviceFacts& device() const { return outline.target.device; }
   Layout dense(const Extents& shape) const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "conv/dense/tiling.h"
 #include "conv/thin/tiling.h"
 #include "planner/cost.h"
 
@@ -38,9 +39,11 @@ double product_cycles(const LayerFacts& layer, const DeviceFacts& device, double
   // It has no fast kernels for thin inputs, least of all where it must pad a pixel to a vector.
   const int lanes = kVectorBytes / element_bytes(layer.dtype);
   const bool pads = lanes == 8 && shape.in_channels < 8;
+  // On Hopper, a tap of few channels takes it almost as long as one of 64.
+  const int64_t least_depth = device.wgmma && lanes == 8 && taps > 1 && !is_thin(layer) ? 56 : 0;
   const double products = 1.0 * layer.values_per_channel() * taps *
                           round_up<int64_t>(shape.out_channels, is_thin(layer) && !pads ? 32 : 64) *
-                          round_up<int64_t>(shape.in_channels, lanes);
+                          std::max(round_up<int64_t>(shape.in_channels, lanes), least_depth);
   const double best = 3300 * rate / 2048;
   const double bytes_per_cycle = std::min(best, pads                         ? 350
                                                 : is_thin(layer) && taps > 1 ? 1024
@@ -49,6 +52,17 @@ double product_cycles(const LayerFacts& layer, const DeviceFacts& device, double
       products * element_bytes(layer.dtype) / (bytes_per_cycle * device.multiprocessors);
   // In NCHW it also transposes the input and the output.
   return soft_maximum(1.23 * memory, compute) + (layer.channels_last ? 0 : memory);
+}
+
+// Of a 16-bit 3x3 layer with no stride, on Hopper. Its best tiles have 128 channels each way.
+double tiled_wgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) {
+  constexpr double kStartCycles = 22000, kProductsPerCycle = 1750;
+  const ConvShape& shape = layer.shape;
+  const int64_t in = round_up<int64_t>(shape.in_channels, 64),
+                out = round_up<int64_t>(shape.out_channels, 64);
+  const double slowdown = std::max(in, out) == 64 ? 1.55 : in % 128 || out % 128 ? 1.2 : 1.04;
+  return kStartCycles + slowdown * 9 * in * out * layer.values_per_channel() /
+                            (kProductsPerCycle * device.multiprocessors);
 }
 
 }  // namespace
@@ -67,6 +81,7 @@ double library_fprop_cycles(const LayerFacts& layer, const DeviceFacts& device) 
 }
 
 double library_wgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) {
+  if (suits_halo_wgrad(layer, device)) return tiled_wgrad_cycles(layer, device);
   constexpr double kStartCycles = 44000;
   // wgmma cannot transpose TF32 operands, so on Hopper this takes over twice as long.
   const bool is_slow =
@@ -77,7 +92,11 @@ double library_wgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) 
 
 double library_dgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) {
   const double written = memory_cycles(layer.input_bytes() + layer.output_bytes(), device);
-  return std::max(library_fprop_cycles(layer, device), 1.5 * written);
+  // Its tiles have at least 64 of the input's channels, and on Hopper they are all multiplied.
+  const ConvShape& shape = layer.shape;
+  const bool wastes_tiles = suits_halo_wgrad(layer, device) && !is_thin(layer) &&
+                            2 * shape.in_channels <= std::min<int64_t>(shape.out_channels, 64);
+  return std::max(library_fprop_cycles(layer, device) * (wastes_tiles ? 1.5 : 1), 1.5 * written);
 }
 
 // cuDNN's fast grouped kernels need a power of two. On other widths it is up to four times slower,

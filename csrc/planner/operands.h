@@ -146,9 +146,9 @@ struct ConvOperands {
       std::is_same_v<Planned, DenseConv> ? Direction::kEither : Direction::kForwards;
 
   Buffers gapped() const {
-    constexpr bool kTakesGaps =
-        std::is_same_v<Planned, DenseConv> || std::is_same_v<Planned, GroupedConv>;
-    return kTakesGaps ? Buffers{input, output} : Buffers{};
+    bool takes_gaps = std::is_same_v<Planned, GroupedConv>;
+    if constexpr (std::is_same_v<Planned, DenseConv>) takes_gaps = conv.stack == 1;
+    return takes_gaps ? Buffers{input, output} : Buffers{};
   }
 
   Planned at(const Frame& frame) const {

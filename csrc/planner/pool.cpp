@@ -61,6 +61,22 @@ void add_writers_sums(Draft& draft, BackwardOperands sums, BufferId winning_y) {
              [=](const Frame& frame) { launch_sums(frame.stream, sums.at(frame)); }});
 }
 
+// Where the windows tile the image, a dgrad that follows can add the output's gradient as it is.
+void offer_cells(Draft& draft, const Windows& plan, const Pool& pool, const Layout& in) {
+  const Windows::Axis &height = plan.height, &width = plan.width;
+  for (const Windows::Axis& axis : {height, width}) {
+    if (axis.kernel != axis.stride.value || axis.padding || axis.size % axis.kernel != 0) return;
+  }
+  const int32_t cell = height.kernel * width.kernel;
+  if (cell == 1 || width.out_size.value > kBoxSize || !draft.edge_to(pool.input, in).is_followed)
+    return;
+  draft.input_work.value = pool.input;
+  draft.input_work.subsampled = {
+      draft.grad_output,
+      {Divisor(height.size * width.size), Divisor(width.size), height.stride, width.stride,
+       /*sees_cells=*/true, 1.f / (pool.divisor ? pool.divisor : cell)}};
+}
+
 void add_average_pool(Draft& draft, const Windows& plan, const Pool& pool, const Layout& in,
                       double cycles) {
   draft.decision.route = "average_pool";
@@ -78,6 +94,7 @@ void add_average_pool(Draft& draft, const Windows& plan, const Pool& pool, const
                launch_average_pool_backward(frame.stream, plan, average, frame.at(grad_output),
                                             frame.at(grad_input));
              }});
+  offer_cells(draft, plan, pool, in);
 }
 
 void add_max_pool(Draft& draft, const Windows& plan, const Pool& pool, const Layout& in,

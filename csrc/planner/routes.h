@@ -44,8 +44,10 @@ void offer_library_route(const LayerSite& site, Offers& offers);
 void add_library_gradients(LayerDraft& draft, BufferId grad_y);
 void add_library_wgrad(LayerDraft& draft, BufferId grad_y);
 void add_library_dgrad(LayerDraft& draft, BufferId grad_y);
-// planner/dense.cpp: the same, but each by the dense family where that is faster.
+// planner/dense_gradients.cpp: the same, but each by the dense family where that is faster. The
+// second is for a layer that this family convolves.
 void add_fastest_gradients(LayerDraft& draft, BufferId grad_y);
+void add_dense_gradients(LayerDraft& draft, BufferId grad_y, const Pending* pending);
 
 // planner/dense.cpp: a step that convolves, with all the rest of the layer in its epilogue.
 Step dense_eval_step(const LayerDraft& draft, const Choice<DenseConv>& dense,
@@ -88,11 +90,11 @@ inline void save_for_passes(LayerDraft& draft) {
 
 // The forward of the stored route, on the thin or the dense family. It returns y.
 template <auto kLaunchStore, class Planned>
-BufferId add_stored_forward(LayerDraft& draft, const Choice<Planned>& choice, int32_t partials,
-                            Tiles tiles) {
+BufferId add_stored_forward(LayerDraft& draft, const Choice<Planned>& choice, BufferId weight,
+                            int32_t partials, Tiles tiles) {
   save_for_passes(draft);
   const BufferId y = draft.room_for_y(), moments = draft.room_for_moments(partials);
-  const ConvOperands<Planned> conv{choice.conv, draft.input, draft.weight, y};
+  const ConvOperands<Planned> conv{choice.conv, draft.input, weight, y};
   draft.add(kForward, {"store",
                        choice.cycles,
                        {conv.input, conv.weight},

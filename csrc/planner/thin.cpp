@@ -67,7 +67,7 @@ void add_recomputing_backward(LayerDraft& draft, const ThinChoice& fprop) {
   BackwardOperands backward = draft.start_backward(y);
   backward.constants.centered = true;
   draft.gather_sums(backward);
-  add_library_gradients(draft, draft.write_gradient(backward, y));
+  add_fastest_gradients(draft, draft.write_gradient(backward, y));
 }
 
 // Batch statistics from a convolution of their own.
@@ -147,7 +147,7 @@ LayerDraft draft_unstored(const LayerSite& site, const ThinChoice& fprop,
   } else if (draft.has_statistics) {
     add_recomputing_backward(draft, fprop);
   } else {
-    add_library_gradients(draft, draft.gradient_of_y(kAbsent));
+    add_fastest_gradients(draft, draft.gradient_of_y(kAbsent));
   }
   return draft;
 }
@@ -189,11 +189,11 @@ void offer_thin_routes(const LayerSite& site, Offers& offers) {
   if (offers.wants(Route::kStored, nullptr)) {
     LayerDraft draft(site, "thin", stored_reason(facts), LayerDraft::Operands::kAnyStrides);
     const BufferId y = add_stored_forward<launch_thin_store>(
-        draft, *fprop, fprop->conv.tiling.partials(), describe(fprop->conv));
+        draft, *fprop, draft.weight, fprop->conv.tiling.partials(), describe(fprop->conv));
     if (fused && site.is_pooled) {  // Then y is not saved.
       add_fused_backward(draft, *fused, fprop->cycles);
     } else if (draft.needs_grad()) {
-      add_library_gradients(draft, draft.gradient_of_y(y));
+      add_fastest_gradients(draft, draft.gradient_of_y(y));
     }
     offers.offer(Route::kStored, std::move(draft));
   }

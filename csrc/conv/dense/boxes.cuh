@@ -13,6 +13,7 @@
 #include <cute/arch/copy_sm75.hpp>
 
 #include "common/elements.cuh"
+#include "common/ptx.cuh"
 #include "conv/dense/params.h"
 
 namespace fcb {
@@ -25,11 +26,33 @@ using BoxWords = uint32_t[8 * sizeof(T)];
 template <class T>
 constexpr int kPanelRows = kPanelBytes / (kBoxSize * sizeof(T));
 
+// In a register. The compiler would read the block's place in its cluster again for each use.
+__device__ __forceinline__ uint32_t dynamic_shared_address() {
+  extern __shared__ __align__(1024) char boxes[];
+  return uniform(shared_address(boxes));
+}
+
+__device__ __forceinline__ char* shared_at(uint32_t address) {
+  return static_cast<char*>(__cvta_shared_to_generic(address));
+}
+
 // The warp's 16 channels among a box's.
 __device__ __forceinline__ int own_slab() { return threadIdx.x / 32 % 4; }
 
 // The thread's first channel in a box.
 __device__ __forceinline__ int own_box_channel() { return own_slab() * 16 + threadIdx.x % 32 / 4; }
+
+// The layer's own channel, for one of a tensor that has `stack` of the layer's pixels in each of
+// its own. Those past the tensor's count as its last.
+__device__ __forceinline__ int layer_channel(int channel, int channels, int stack) {
+  channel = min(channel, channels - 1);
+#pragma unroll 1
+  for (; stack > 1; stack >>= 1) {
+    channels >>= 1;
+    if (channel >= channels) channel -= channels;
+  }
+  return channel;
+}
 
 // Which of the thread's two channels a value belongs to.
 constexpr __device__ int channel_of_value(int index) { return index / 2 % 2; }

@@ -20,10 +20,11 @@ class BoxNormalizer {
   }
 
   // With statistics alone. Without any it changes nothing.
-  __device__ BoxNormalizer(const Statistics* statistics, int channels, int first) {
+  __device__ BoxNormalizer(const Statistics* statistics, const DenseConv& conv, int first) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int channel = min(first + own_box_channel() + 8 * r, channels - 1);
+      const int channel =
+          layer_channel(first + own_box_channel() + 8 * r, conv.out_channels, conv.stack);
       const auto [mean, rstd] = statistics ? statistics[channel] : Statistics{0, 1};
       gain_[r] = rstd, shift_[r] = -mean * rstd;
     }

@@ -1,4 +1,4 @@
-// The dense family's wgrad, which serves 1x1 convolutions, and its dgrad.
+// The dense family's wgrads, of 1x1 and 3x3 convolutions, and its dgrad.
 #pragma once
 
 #include "conv/dense/params.h"
@@ -45,6 +45,44 @@ void launch_dense_wgrad(const Stream& stream, const DenseWgrad& wgrad, const voi
 void launch_matmul_wgrad(const Stream& stream, const DenseWgrad& wgrad, const void* grad_y,
                          const void* input, const Normalization* pending,
                          const ConvGradients& gradients);
+
+// The wgrad of a 3x3 filter with no stride, on wgmma. The left operand is grad_y and the right one
+// the input, whose halo is loaded once for all taps. A block takes 64 left channels,
+// `tile_channels` right ones and one in `split_k` of the tiles, and writes its part of
+// partials[split_k][taps][left_channels][right.channels].
+struct HaloWgrad {
+  static constexpr int kFilter = 3, kTileWidth = 8, kMaxStages = 8;
+
+  DType dtype;
+  bool is_turned;  // The operands change places, and `right` is as the dgrad sees it.
+  Patches right;
+  int32_t left_channels, left_gap;
+  bool is_backwards;
+  int32_t tile_channels;  // 32 or 64.
+  int32_t tile_rows;      // Even.
+  int32_t out_height;
+  Divisor across, down;  // Tiles of an image.
+  int32_t tiles;
+  int32_t halo_width, halo_height;
+  int32_t grid_m, grid_n, split_k;
+  int32_t stages;
+
+  FCB_HOST_DEVICE int32_t left_bytes() const { return tile_rows * kTileWidth * kBoxSize * 2; }
+  FCB_HOST_DEVICE int32_t halo_bytes() const {
+    return halo_height * halo_width * tile_channels * 2;
+  }
+  FCB_HOST_DEVICE int32_t stage_bytes() const {
+    return left_bytes() + round_up(halo_bytes(), 1024);
+  }
+  int32_t shared_bytes() const { return kBarrierBytes + stages * stage_bytes(); }
+  int64_t partial_bytes() const {
+    return int64_t{split_k} * right.taps() * left_channels * right.channels * 4;
+  }
+};
+
+// conv_wgrad.cu
+void launch_halo_wgrad(const Stream& stream, const HaloWgrad& wgrad, const void* left,
+                       const void* right, ConvGradients gradients);
 
 // What a dgrad does to its product, in this order. Each pointer may be null.
 struct DgradEpilogue {

@@ -42,13 +42,16 @@ struct Patches {
   static Patches matrix(int32_t pixels, int32_t channels) { return {pixels, channels}; }
 };
 
-// The pixels of an image that a strided 1x1 convolution sees. Its dgrad has a row for each of them.
+// A gradient with one row for each cell of the strides. A strided 1x1 convolution sees the first
+// pixel of a cell, and an average pool all of them.
 struct Subsampling {
   Divisor pixels, width;  // Of the image.
   Divisor stride_height, stride_width;
+  bool sees_cells = false;  // Then the image has whole cells, and at most kBoxSize across.
+  float weight = 1;         // Of a row, in the gradient of a pixel that is seen.
 
   struct Place {
-    int32_t row;  // The number of seen pixels before this one.
+    int32_t row;  // Of a pixel that is not seen, that of the next one which is.
     bool is_seen;
   };
 
@@ -58,6 +61,11 @@ struct Subsampling {
     const auto seen_before = [](const Divisor& stride, int32_t position) {
       return stride.divide(position + stride.value - 1);
     };
+    if (sees_cells) {
+      const int32_t line = width.divide(pixel), across = stride_width.divide(width.value);
+      return {stride_height.divide(line) * across + stride_width.divide(pixel - line * width.value),
+              true};
+    }
     const int32_t sample = pixels.divide(pixel), rest = pixel - sample * pixels.value;
     const int32_t row = width.divide(rest), column = rest - row * width.value;
     const int32_t rows = seen_before(stride_height, row);
@@ -66,6 +74,14 @@ struct Subsampling {
     const int32_t all_rows = sample * seen_before(stride_height, width.divide(pixels.value)) + rows;
     return {all_rows * seen_before(stride_width, width.value) + (in_seen_row ? columns : 0),
             in_seen_row && columns * stride_width.value == column};
+  }
+
+  // The least row of the box that starts at this pixel. Its rows lie within kBoxSize of that.
+  FCB_HOST_DEVICE int32_t first_row(int32_t pixel) const {
+    const int32_t own = place_of(pixel).row, next_line = (width.divide(pixel) + 1) * width.value;
+    if (!sees_cells || next_line - pixel >= kBoxSize) return own;
+    const int32_t below = place_of(next_line).row;
+    return below < own ? below : own;
   }
 };
 
@@ -77,14 +93,14 @@ constexpr int kBoxMaskBytes = kBoxSize * kBoxSize / 8;
 // other. Their input is loaded once, with the halo that the filter adds, and not for each tap.
 // Squares are numbered down each strip of the image, and so are the tiles' places.
 struct Squares {
-  static constexpr int kSide = 8, kMaxTaps = 49, kHalos = 2;
+  static constexpr int kSide = 8, kHalos = 2;
 
   int32_t halo_bytes = 0;  // Zero where pixel boxes are runs of pixels.
   int32_t halo_width, halo_height;
   int32_t out_height;
-  Divisor down, across;           // Squares of an image.
-  Divisor strips;                 // Of all images.
-  uint16_t tap_pixels[kMaxTaps];  // From the halo's first pixel to each tap's.
+  Divisor down, across;  // Squares of an image.
+  Divisor strips;        // Of all images.
+  int32_t to_next_row;   // Pixels from the last tap of a filter's row to the first of the next.
 
   FCB_HOST_DEVICE explicit operator bool() const { return halo_bytes > 0; }
 };
@@ -114,12 +130,13 @@ struct DenseTiling {
   bool keeps_weights;   // Each stage always gets the same weights, so they are loaded once.
   int32_t buffers;      // Of each warpgroup, for its output.
   int32_t mask_bytes;   // That come with each buffer.
+  int32_t table_bytes;  // For a pending input.
 
   FCB_HOST_DEVICE int32_t split_bytes() const { return (split_k - 1) * 2 * kBoxBytes; }
   int32_t partials() const { return wgmma ? grid_n * (2 / tile_m) : grid_n; }
   int32_t shared_bytes() const {
     return wgmma * kBarrierBytes + stages * stage_bytes + 2 * buffers * (kBoxBytes + mask_bytes) +
-           Squares::kHalos * squares.halo_bytes + split_bytes();
+           Squares::kHalos * squares.halo_bytes + split_bytes() + table_bytes;
   }
 };
 
@@ -141,11 +158,18 @@ struct DenseConv {
   void* output;
   int32_t output_gap;  // As in Patches.
 
+  // A narrow matrix product fills its boxes by taking so many pixels for one, a power of two. The
+  // sizes above are then those of the wider product, whose weights are block-diagonal.
+  int32_t stack = 1;
+
   // More weights for the last term, which is added again with them if a flag on the device says so.
   struct {
     const void* weight;
     const uint32_t* is_wanted;
   } remainder;
+
+  // For each of the layer's own channels.
+  int32_t partials() const { return stack * tiling.partials(); }
 };
 
 struct DenseResidual {

@@ -6,19 +6,28 @@
 
 namespace fcb {
 
+// Channels past the tensor's stay zeros.
+__device__ __forceinline__ Affine pending_affine(const Normalization& norm, int channel,
+                                                 int channels, int stack) {
+  const Affine affine = saved_affine(norm, layer_channel(channel, channels, stack));
+  return channel < channels ? affine : Affine{};
+}
+
 template <class T>
 class BoxActivator {
  public:
-  // For the box that starts at channel `first`. Channels past the tensor's stay zeros.
-  __device__ __forceinline__ BoxActivator(const Normalization& norm, int channels, int first)
-      : activation_(norm.activation) {
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const int channel = first + own_box_channel() + 8 * r;
-      const Affine affine = saved_affine(norm, min(channel, channels - 1));
-      affines_[r] = channel < channels ? affine : Affine{};
-    }
-  }
+  // `affine_of` takes a channel of the box.
+  template <class AffineOf>
+  __device__ __forceinline__ BoxActivator(Activation activation, AffineOf affine_of)
+      : affines_{affine_of(own_box_channel()), affine_of(own_box_channel() + 8)},
+        activation_(activation) {}
+
+  // For the box that starts at channel `first`.
+  __device__ __forceinline__ BoxActivator(const Normalization& norm, int channels, int first,
+                                          int stack = 1)
+      : BoxActivator(norm.activation, [&](int channel) {
+          return pending_affine(norm, first + channel, channels, stack);
+        }) {}
 
   __device__ __forceinline__ void apply(PanelWords& words) const {
     constexpr int kValues = sizeof(words) / sizeof(T);

@@ -12,8 +12,8 @@
 //   end(state, channel, partial)    may write that row of a table of tiling.partials() results
 //
 // The addend is a tensor of the output's size that the epilogue reads, such as the residual.
-// `finish` finds it with box.read, and leaves the output with box.write. With a shortcut,
-// `make_addend(state, box, y)` has written it first.
+// `finish` finds it with box.read, and leaves the output with box.write, after which the box is
+// gone. With a shortcut, `make_addend(state, box, y)` has written it first.
 #pragma once
 
 #include "conv/dense/params.h"
@@ -38,6 +38,7 @@ struct DenseParams {
   DenseConv conv;
   DenseAddend addend;
   Normalization pending;
+  uint32_t* mask = nullptr;  // Of the output, which box.write_mask fills.
 };
 
 // A range of pixel boxes.

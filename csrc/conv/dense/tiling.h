@@ -25,7 +25,7 @@ std::optional<DenseConv> describe_dense_dgrad(const LayerFacts& layer);
 // What a kernel does besides convolving.
 struct DenseWork {
   enum Epilogue { kPlain, kWithAddend, kWithShortcut, kStore } epilogue = kPlain;
-  bool reads_mask = false, has_pending_input = false, is_dgrad = false;
+  bool has_mask = false, has_pending_input = false, is_dgrad = false;
 };
 
 Choice<DenseConv> plan_dense(DenseConv conv, const DenseWork& work, const DeviceFacts& device);
@@ -45,6 +45,12 @@ inline bool too_wide_for_wgrad(const ConvShape& shape) {
 // pending input may also be subsampled.
 std::optional<Choice<DenseWgrad>> plan_matmul_wgrad(const LayerFacts& layer, bool has_pending_input,
                                                     const DeviceFacts& device);
+
+// Whether it is a 3x3 convolution with no stride, which the loops on wgmma serve.
+bool suits_halo_wgrad(const LayerFacts& layer, const DeviceFacts& device);
+// Empty unless it is, and its halo fits.
+std::optional<Choice<HaloWgrad>> plan_halo_wgrad(const LayerFacts& layer,
+                                                 const DeviceFacts& device);
 
 // ---- For the main loops' own tilings ----
 

@@ -36,6 +36,7 @@ class Loop : Schedule<T, kMode> {
 
   struct Box {
     using Element = T;
+    const Params& params;
     char* data;
     int pixel_box, channel;
     int pixels;  // From its first to the tensor's end.
@@ -45,6 +46,9 @@ class Loop : Schedule<T, kMode> {
     __device__ void read_share(BoxWords<T>& words) const { read(words); }
     __device__ void write(const BoxWords<T>& words) const { write_box<T>(data, words); }
     __device__ uint32_t mask() const { return mask_word; }
+    __device__ void write_mask(uint32_t bits) const {
+      params.mask[mask_index(pixel_box, channel, params.conv.out_channels) + threadIdx.x] = bits;
+    }
     __device__ uint32_t held_pixels() const { return held_of_run(pixels); }
   };
 
@@ -97,7 +101,7 @@ class Loop : Schedule<T, kMode> {
       multiply(tile, next_stage, sums);
 #pragma unroll 1
       for (int first = 0; first < tile.pixel_boxes; first += kStepBoxes) {
-        char* const stage = shared(next_stage());
+        char* const stage = shared_at(next_stage());
         first_written = (tile.pixel_box + first) * kBoxSize, end_of_written = this->end_of(tile);
 #pragma unroll 1
         for (int m = 0; m < own_boxes_; ++m) {
@@ -106,8 +110,12 @@ class Loop : Schedule<T, kMode> {
             const int n = kStepBoxes < kTileN ? first : i;
             const uint32_t mask =
                 n == 0 ? (m == 0 ? masks[0] : masks[1]) : (m == 0 ? masks[2] : masks[3]);
-            const Box box{stage + (2 * m + i) * kPanelBytes, tile.pixel_box + n, first_channel(m),
-                          end_of_written - first_written - i * kBoxSize, mask};
+            const Box box{this->params,
+                          stage + (2 * m + i) * kPanelBytes,
+                          tile.pixel_box + n,
+                          first_channel(m),
+                          end_of_written - first_written - i * kBoxSize,
+                          mask};
             if constexpr (kHasShortcut) {
               make_addend(state, box, bring_forward(sums, m));
               __syncwarp();
@@ -173,14 +181,14 @@ class Loop : Schedule<T, kMode> {
     if constexpr (kMode == DenseMode::kPendingFprop) {
       const int channels = conv.terms[0].patches.channels;
       const int first = channels - left - (kIsFloat32<T> ? own_slab() / 2 * 32 : 0);
-      const BoxActivator<T> activator(this->params.pending, channels, first);
+      const BoxActivator<T> activator(this->params.pending, channels, first, conv.stack);
       const uint32_t stage = next_stage();
 #pragma unroll
       for (int n = 0; n < kTileN; ++n) {
         PanelWords words;
-        read_box<T>(shared(stage) + n * kPanelBytes, words);
+        read_box<T>(shared_at(stage) + n * kPanelBytes, words);
         activator.apply(words);
-        write_box<T>(shared(stage) + n * kPanelBytes, words);
+        write_box<T>(shared_at(stage) + n * kPanelBytes, words);
       }
       __syncthreads();
       return stage;

@@ -16,11 +16,6 @@ namespace fcb::mma {
 
 constexpr int kLineBytes = 128;
 
-__device__ __forceinline__ char* shared(uint32_t offset) {
-  extern __shared__ __align__(1024) char boxes[];
-  return boxes + offset;
-}
-
 template <class T>
 struct Lines {
   static constexpr int kOfRow = sizeof(T) / 2, kChannels = kLineBytes / sizeof(T);
@@ -41,11 +36,12 @@ struct Lines {
     return thread % (8 * kOfRow) * kLanes<T>;
   }
 
-  // In one of the panels of the stage that starts so many bytes into shared memory.
+  // In one of the panels of the stage that starts at that address.
   __device__ static uint4& own_vector(uint32_t stage, int panel, int pass) {
     const uint32_t first = (own() * 8 + (threadIdx.x % 8 ^ own() / kOfRow % 8)) * kVectorBytes;
     const uint32_t offset = (stage + first) ^ (pass * kPassRows % 8 * kVectorBytes);
-    return *reinterpret_cast<uint4*>(shared(offset) + panel * kPanelBytes + pass * 4 * kLineBytes);
+    return *reinterpret_cast<uint4*>(shared_at(offset) + panel * kPanelBytes +
+                                     pass * 4 * kLineBytes);
   }
 
   // A vector of a deep panel, or of any 16-bit one, in the row `first + row`. `first` is a multiple
@@ -55,7 +51,7 @@ struct Lines {
                                                      uint32_t row, uint32_t pair, uint32_t own) {
     const uint32_t line = kOfRow == 1 ? first : first % 32 * 2 + first / 32;
     const uint32_t offset = stage + (row * kOfRow * 8 + (own ^ row % 8)) * kVectorBytes;
-    return reinterpret_cast<const cute::uint128_t*>(shared(offset ^ 2 * pair * kVectorBytes) +
+    return reinterpret_cast<const cute::uint128_t*>(shared_at(offset ^ 2 * pair * kVectorBytes) +
                                                     panel * kPanelBytes + line * kLineBytes);
   }
 };
@@ -120,16 +116,17 @@ __device__ __forceinline__ void write_box(char* box, const uint32_t (&words)[kWo
 // The stages of a block's shared memory. All but one are being filled while that one is used.
 class Ring {
  public:
-  __device__ Ring(int stages, int stage_bytes) : stages_(stages), stage_bytes_(stage_bytes) {}
+  __device__ Ring(int stages, int stage_bytes)
+      : stages_(stages), stage_bytes_(stage_bytes), first_(dynamic_shared_address()) {}
 
   // The one that was used last, and will be filled next.
-  __device__ uint32_t stage() const { return offset_; }
+  __device__ uint32_t stage() const { return address_; }
 
   // Once its copies have been started.
   __device__ void advance() {
     commit_async_copies();
-    offset_ += stage_bytes_;
-    if (offset_ == stages_ * stage_bytes_) offset_ = 0;
+    address_ += stage_bytes_;
+    if (address_ == first_ + stages_ * stage_bytes_) address_ = first_;
   }
 
   // Until the next stage has arrived, and all warps are done with this one.
@@ -147,7 +144,8 @@ class Ring {
 
  private:
   const int stages_, stage_bytes_;
-  int offset_ = 0;
+  const uint32_t first_;
+  uint32_t address_ = first_;
 };
 
 }  // namespace fcb::mma

@@ -39,7 +39,7 @@ struct Fragment {
                       words);
       return {{words[0], words[2], words[1], words[3]}};
     }
-    read_slice<T>(shared(stage) + panel * kPanelBytes, slab, slice, words);
+    read_slice<T>(shared_at(stage) + panel * kPanelBytes, slab, slice, words);
     return of_slice(words);
   }
 

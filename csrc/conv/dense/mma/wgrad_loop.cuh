@@ -147,7 +147,7 @@ class WgradLoop {
   template <int kBoxesM>
   __device__ __forceinline__ void multiply(int step, const Left (&left)[2],
                                            const uint32_t (&masks)[2], uint32_t stage) {
-    char* const panels = shared(left_panels(stage));
+    char* const panels = shared_at(left_panels(stage));
     PanelWords words[kBoxesM];
     const auto for_each_box = [](auto use) {
 #pragma unroll

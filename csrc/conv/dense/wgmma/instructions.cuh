@@ -39,15 +39,16 @@ struct PipelineState {
 };
 
 // One arrival for the warp, once all its lanes have come.
-__device__ __forceinline__ void arrive_as_warp(Barrier& barrier) {
+__device__ __forceinline__ void arrive_as_warp(Barrier& barrier, bool is_wanted = true) {
   __syncwarp();
-  if (threadIdx.x % 32 == 0) barrier.arrive();
+  if (is_wanted && threadIdx.x % 32 == 0) barrier.arrive();
 }
 
 // A square's first pixel.
 struct Square {
   int sample, row, column;
 
+  __device__ Square(int sample, int row, int column) : sample(sample), row(row), column(column) {}
   __device__ Square(const Squares& squares, int pixel_box) {
     const int strip = squares.down.divide(pixel_box);
     sample = squares.across.divide(strip);
@@ -95,6 +96,11 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, const Square& 
   cute::tma_store_arrive();
 }
 
+__device__ __forceinline__ void store_bytes(const void* shared, void* global, int bytes) {
+  cute::SM90_BULK_COPY_S2G::copy(shared, global, bytes);
+  cute::tma_store_arrive();
+}
+
 __device__ __forceinline__ void wait_for_stores() { cute::tma_store_wait<0>(); }
 
 // Into the L2 cache. Both the address and the size are multiples of 16 bytes.
@@ -123,12 +129,21 @@ __device__ __forceinline__ void write_box(char* box, const PanelWords& words) {
   fence_async_proxy();
 }
 
-// wgmma's description of consecutive boxes, from `address` in shared memory, in which each 8 rows
-// begin `pitch` rows after the last. The swizzle goes by the address, so they may begin at any row.
-__device__ __forceinline__ uint64_t describe_boxes(uint32_t address, uint32_t pitch = 8) {
-  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  return kSwizzle128 | uint64_t{pitch * (kBoxBytes / kBoxSize / 16)} << 32 |
-         (kBoxBytes / 16 << 16 | address / 16);
+// wgmma counts shared memory in places of 16 bytes.
+constexpr int kRowPlaces = kBoxBytes / kBoxSize / kVectorBytes;
+
+__device__ __forceinline__ uint32_t place_of(const void* shared) {
+  return shared_address(shared) / kVectorBytes % (1 << 14);
+}
+
+// Its description of swizzled rows of `kPlaces` each, from `place` on. Each 8 rows begin `pitch`
+// rows after the last, and the next box of channels `box_pitch` rows further. The swizzle goes by
+// the address, so they may begin at any row.
+template <int kPlaces = kRowPlaces>
+__device__ __forceinline__ uint64_t describe_boxes(uint32_t place, uint32_t pitch = 8,
+                                                   uint32_t box_pitch = kBoxSize) {
+  constexpr uint32_t kSwizzle = uint32_t{kRowPlaces / kPlaces} << 30;
+  return bit_cast<uint64_t>(uint2{place + (box_pitch * kPlaces << 16), kSwizzle + pitch * kPlaces});
 }
 
 template <class T>
@@ -171,6 +186,17 @@ __device__ __forceinline__ void multiply_over_pixels(const uint32_t* left, uint6
                            left[2], left[3], right);
 }
 
+// The same with the left channels in shared memory.
+template <class T, int kSize>
+__device__ __forceinline__ void multiply_over_pixels(uint64_t left, uint64_t right,
+                                                     float (&sums)[kSize]) {
+  using cute::SM90::GMMA::Major;
+  using Instruction =
+      decltype(cute::SM90::GMMA::ss_op_selector<CuteElement<T>, CuteElement<T>, float,
+                                                ProductShape<2 * kSize>, Major::MN, Major::MN>());
+  issue_wgmma<Instruction>(std::make_integer_sequence<int, kSize>{}, sums, left, right);
+}
+
 // The sums of 64 channels over 16 pixels, as a product with 256 bytes of ones. Values 0 and 2 get
 // the thread's two.
 template <class T>
@@ -187,7 +213,7 @@ __device__ __forceinline__ void add_up_pixels(const uint32_t* left, const void* 
 template <class Value, int kSize>
 __device__ __forceinline__ void pin(Value (&registers)[kSize]) {
 #pragma unroll
-  for (Value& value : registers) cute::warpgroup_fence_operand(value);
+  for (int i = 0; i < kSize; ++i) cute::warpgroup_fence_operand(registers[i]);
 }
 
 }  // namespace fcb::wgmma

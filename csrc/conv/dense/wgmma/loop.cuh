@@ -13,6 +13,8 @@
 // barriers of its own, and all taps of 64 channels are consecutive steps on one halo. If all the
 // weights fit, their ring goes round only once, and nothing waits between the taps.
 //
+// A pending input has a table of its channels' Affines behind the buffers.
+//
 // With split_k, the blocks of a cluster take turns at the steps of one box. The first gets the
 // others' sums, behind its buffers, and adds them in a fixed order.
 #pragma once
@@ -64,6 +66,7 @@ class BoxWalk {
 template <class T, DenseMode kMode>
 class Loop {
   static constexpr bool kIsDgrad = kMode == DenseMode::kDgrad;
+  static constexpr bool kHasShortcut = kMode == DenseMode::kWithShortcut;
 
   // Where the producer, or a consumer, is in the rings.
   struct Feed {
@@ -78,22 +81,36 @@ class Loop {
   struct Box {
     using Element = T;
     const Loop& loop;
-    char* data;
-    int pixel_box, channel;
+    int slot, pixel_box, channel;
+    bool is_output;  // Or else a shortcut's addend.
 
-    __device__ void read(PanelWords& words) const { read_box<T>(data, words); }
-    __device__ void write(const PanelWords& words) const { write_box(data, words); }
-    __device__ uint32_t mask() const { return loop.mask_of(data)[threadIdx.x % 128]; }
+    __device__ char* data() const { return loop.buffer_at(loop.warpgroup_, slot); }
+    __device__ uint32_t& mask() const {
+      return loop.mask_at(loop.warpgroup_, slot)[threadIdx.x % 128];
+    }
+
+    __device__ void read(PanelWords& words) const { read_box<T>(data(), words); }
+    __device__ void write_mask(uint32_t bits) const { mask() = bits; }
+    __device__ __forceinline__ void write(const PanelWords& words) const {
+      write_box(data(), words);
+      if (is_output) arrive_as_warp(loop.barriers().written[loop.warpgroup_][slot]);
+    }
 
     // An addend that may be subsampled.
     __device__ __forceinline__ void read_share(PanelWords& words) const {
       const Subsampling& subsampling = loop.params_.addend.subsampling;
       if (!subsampling.skips_pixels()) return read(words);
-      const int first = pixel_box * kBoxSize, first_row = subsampling.place_of(first).row;
+      // Each lane finds two of the pixels' rows, and hands them round.
+      const int pixel = pixel_box * kBoxSize + threadIdx.x % 32;
+      const Subsampling::Place places[] = {subsampling.place_of(pixel),
+                                           subsampling.place_of(pixel + 32)};
+      const int first_row = __reduce_min_sync(~0u, min(places[0].row, places[1].row));
 #pragma unroll
-      for (int i = 0; i < 16; i += 4) {
-        const auto [row, is_seen] = subsampling.place_of(first + 4 * i + own_box_pixel());
-        read_transposed(is_seen ? own_vector(data, row - first_row) : &barriers().zeros, words + i);
+      for (int i = 0; i < 4; ++i) {
+        const auto [own, is_seen] = places[i / 2];
+        const int row =
+            __shfl_sync(~0u, is_seen ? own - first_row : -1, i % 2 * 16 + own_box_pixel());
+        read_transposed(row >= 0 ? own_vector(data(), row) : &loop.barriers().zeros, words + 4 * i);
       }
     }
 
@@ -127,6 +144,7 @@ class Loop {
       if (warp < 3 && cute::elect_one_sync()) warp == 2 ? loop.producer() : loop.store_warp(warp);
     } else {
       cutlass::arch::warpgroup_reg_alloc<224>();
+      if constexpr (kMode == DenseMode::kPendingFprop) loop.fill_affines();
       auto state = start(loop.channel());
       loop.consumer(state, finish, make_addend);
       if (loop.writes()) end(state, loop.channel(), loop.partial());
@@ -137,7 +155,11 @@ class Loop {
  private:
   // Run by the whole block.
   __device__ explicit Loop(const Params& params)
-      : params_(params), tiling_(params.conv.tiling), warpgroup_(uniform(threadIdx.x / 128)) {
+      : params_(params),
+        tiling_(params.conv.tiling),
+        warpgroup_(uniform(threadIdx.x / 128)),
+        shared_(dynamic_shared_address()),
+        buffers_(uniform(shared_ + kBarrierBytes + tiling_.stages * tiling_.stage_bytes)) {
     if (threadIdx.x < DenseTiling::kMaxStages) {
       barriers().full[threadIdx.x].init(1);
       barriers().empty[threadIdx.x].init(8);
@@ -165,11 +187,11 @@ class Loop {
     if (threadIdx.x == 64) prefetch_weights();
     split_k() > 1 ? cute::cluster_sync() : __syncthreads();
     wait_for_previous_kernel();
-    const uint32_t* const is_wanted = params.conv.remainder.is_wanted;
     steps_ = split_k() > 1 ? ceil_div<int>(tiling_.steps - blockIdx.z, split_k()) : tiling_.steps;
-    if (kIsDgrad && is_wanted) {
+    if constexpr (kIsDgrad) {
+      const uint32_t* const is_wanted = params.conv.remainder.is_wanted;
       const Patches& last = params.conv.terms[params.conv.term_count - 1].patches;
-      steps_ += uniform(*is_wanted) ? last.steps() : 0;
+      steps_ += uniform(load_or_zero(is_wanted, is_wanted != nullptr) ? last.steps() : 0);
     }
   }
 
@@ -231,52 +253,57 @@ class Loop {
     Feed feed;
     PipelineState buffer;
     const int weights = channel() - first_channel(tiling_);
+    // Tiles of all widths share the sums, and so the epilogue's code, which a launch fetches anew.
+    float sums[32 * DenseTiling::kMaxTileN] = {};
     for (int index = blockIdx.y; index < tiling_.tiles; index += tiling_.grid_n) {
       const DenseTile tile(tiling_, index), own = share_of(params_.conv, tile, warpgroup_);
+      if (own.pixel_boxes == 0) {
+        skip(tile, feed);
+        continue;
+      }
       const int before = own.pixel_box - tile.pixel_box;
       const int pixels = has_squares() ? before * Squares::kSide * tiling_.squares.halo_width
                                        : (tiling_.tile_m + before) * kBoxSize;
-      // Calls `use(box, y, slot)` for each box of a product, once its buffer is ready.
-      const auto take_product = [&](auto pixel_boxes, int steps, PipelineState& next, auto use) {
-        float sums[32 * pixel_boxes] = {};
-        multiply(tile, steps, weights, pixels, feed, sums);
+      // A shortcut's product comes first, and leaves its boxes in the buffers.
+      const PipelineState first_buffer = buffer;
 #pragma unroll 1
-        for (int pixel_box = 0; pixel_box < pixel_boxes; ++pixel_box) {
-          BoxValues y;
-          pick<pixel_boxes - 1>(sums, pixel_box, y);
-          if (pixel_boxes == 1 && split_k() > 1 && !add_splits(y)) break;
-          barriers().ready[warpgroup_][next.slot].wait(next.phase);
-          use(Box{*this, buffer_at(warpgroup_, next.slot), own.pixel_box + pixel_box, channel()}, y,
-              next.slot);
-          next.advance(tiling_.buffers);
+      for (int product = 0; product < 1 + kHasShortcut; ++product) {
+        const bool is_output = product == kHasShortcut;
+        const int steps = kHasShortcut ? params_.conv.terms[product].patches.steps() : steps_;
+        with_cleared(sums, own.pixel_boxes, [&](auto& used) {
+          if (has_squares()) return multiply_squares(weights, pixels, feed, used);
+          multiply_runs(tile, steps, weights, pixels, feed.stage, used);
+        });
+        auto& y = reinterpret_cast<BoxValues&>(sums);
+        if (split_k() > 1 && !add_splits(y)) return;
+        buffer = first_buffer;
+#pragma unroll 1
+        for (int pixel_box = 0;;) {
+          barriers().ready[warpgroup_][buffer.slot].wait(buffer.phase);
+          const Box box{*this, buffer.slot, own.pixel_box + pixel_box, channel(), is_output};
+          if constexpr (kHasShortcut) {
+            if (!is_output) make_addend(state, box, y);
+          }
+          if (is_output) finish(state, box, y);
+          buffer.advance(tiling_.buffers);
+          if (++pixel_box == own.pixel_boxes) break;
+          bring_forward(sums, pixel_box);
         }
-      };
-      const auto convolve = [&](auto pixel_boxes) {
-        int first_steps = 0;
-        if constexpr (kMode == DenseMode::kWithShortcut) {
-          PipelineState ahead = buffer;
-          first_steps = params_.conv.terms[0].patches.steps();
-          take_product(pixel_boxes, first_steps, ahead,
-                       [&](const Box& box, BoxValues& y, int) { make_addend(state, box, y); });
-        }
-        take_product(pixel_boxes, steps_ - first_steps, buffer,
-                     [&](const Box& box, BoxValues& y, int slot) {
-                       finish(state, box, y);
-                       arrive_as_warp(barriers().written[warpgroup_][slot]);
-                     });
-      };
-      if (own.pixel_boxes == 4) {
-        convolve(cute::_4{});
-      } else if (own.pixel_boxes == 3) {
-        convolve(cute::_3{});
-      } else if (own.pixel_boxes == 2) {
-        convolve(cute::_2{});
-      } else if (own.pixel_boxes == 1) {
-        convolve(cute::_1{});
-      } else {
-        skip(tile, feed);
       }
     }
+  }
+
+  // Calls `use` with the sums of the first boxes, as an array of zeros.
+  template <int kBoxes = DenseTiling::kMaxTileN, int kSize, class Use>
+  __device__ __forceinline__ static void with_cleared(float (&sums)[kSize], int boxes, Use use) {
+    if constexpr (kBoxes > 1) {
+      if (boxes < kBoxes) return with_cleared<kBoxes - 1>(sums, boxes, use);
+    }
+    auto& used = reinterpret_cast<float (&)[32 * kBoxes]>(sums);
+#pragma unroll
+    for (int i = 0; i < 32 * kBoxes; ++i) used[i] = 0;
+    pin(used);
+    use(used);
   }
 
   struct Barriers {
@@ -288,35 +315,41 @@ class Loop {
   };
   static_assert(sizeof(Barriers) <= kBarrierBytes);
 
-  __device__ static char* shared() {
-    extern __shared__ __align__(1024) char boxes[];
-    return boxes;
-  }
-  __device__ static Barriers& barriers() { return *reinterpret_cast<Barriers*>(shared()); }
+  __device__ Barriers& barriers() const { return *reinterpret_cast<Barriers*>(shared_at(shared_)); }
   __device__ char* stage_at(int slot) const {
-    return shared() + kBarrierBytes + slot * tiling_.stage_bytes;
+    return shared_at(shared_) + kBarrierBytes + slot * tiling_.stage_bytes;
   }
   __device__ char* buffer_at(int warpgroup, int slot) const {
-    return stage_at(tiling_.stages) + (2 * slot + warpgroup) * kBoxBytes;
+    return shared_at(buffers_) + (2 * slot + warpgroup) * kBoxBytes;
   }
 
   __device__ bool has_squares() const {
     return (kMode == DenseMode::kFprop || kIsDgrad) && tiling_.squares;
   }
-  __device__ bool holds_weights() const { return has_squares() && tiling_.keeps_weights; }
-  __device__ void advance(PipelineState& stage) const {
-    const uint32_t phase = stage.phase;
-    stage.advance(tiling_.stages);
-    if (holds_weights()) stage.phase |= phase;
-  }
-  __device__ char* halo_at(int slot) const {
-    return buffer_at(0, tiling_.buffers) + slot * tiling_.squares.halo_bytes;
+  // With squares, once the ring of weights has gone round for good.
+  __device__ bool holds_weights(const Feed& feed) const {
+    return has_squares() && tiling_.keeps_weights && feed.stage.phase == 1;
   }
 
-  __device__ uint32_t* mask_of(const char* buffer) const {
-    const uint32_t offset = buffer - buffer_at(0, 0);
+  __device__ uint32_t* mask_at(int warpgroup, int slot) const {
     return reinterpret_cast<uint32_t*>(buffer_at(0, tiling_.buffers) +
-                                       offset / (kBoxBytes / kBoxMaskBytes));
+                                       (2 * slot + warpgroup) * tiling_.mask_bytes);
+  }
+  __device__ char* halo_at(int slot) const {
+    return reinterpret_cast<char*>(mask_at(0, tiling_.buffers)) + slot * tiling_.squares.halo_bytes;
+  }
+
+  __device__ float4* affines() const { return reinterpret_cast<float4*>(halo_at(0)); }
+
+  // Run by both consumer warpgroups.
+  __device__ __forceinline__ void fill_affines() const {
+    const int channels = params_.conv.terms[0].patches.channels;
+#pragma unroll 1
+    for (int channel = threadIdx.x; channel < tiling_.steps * kBoxSize; channel += 2 * 128) {
+      const Affine affine = pending_affine(params_.pending, channel, channels, params_.conv.stack);
+      affines()[channel] = {affine.mean, affine.gain, affine.shift};
+    }
+    cutlass::arch::NamedBarrier::sync(2 * 128, 2);
   }
 
   // Returns once the step's operands can be multiplied. Warpgroups that read the same pixels share
@@ -324,8 +357,10 @@ class Loop {
   __device__ __forceinline__ void await_step(const DenseTile& tile, int step,
                                              const PipelineState& stage) const {
     if constexpr (kMode == DenseMode::kPendingFprop) {
-      const int channels = params_.conv.terms[0].patches.channels;
-      const BoxActivator<T> activator(params_.pending, channels, step * kBoxSize);
+      const BoxActivator<T> activator(params_.pending.activation, [&](int channel) {
+        const float4 entry = affines()[step * kBoxSize + channel];
+        return Affine{entry.x, entry.y, entry.z};
+      });
       const int half = (tile.pixel_boxes + 1) / 2;
       barriers().full[stage.slot].wait(stage.phase);
 #pragma unroll 1
@@ -338,76 +373,117 @@ class Loop {
       }
       cutlass::arch::NamedBarrier::sync(128 * tiling_.tile_m, tiling_.tile_m == 2 ? 0 : warpgroup_);
     } else {
-      if (!holds_weights() || stage.phase == 0) barriers().full[stage.slot].wait(stage.phase);
+      barriers().full[stage.slot].wait(stage.phase);
     }
   }
 
-  // Copies a box's sums, so that the epilogue's code need not be repeated for each.
-  template <int kLast, int kSize>
-  __device__ __forceinline__ static void pick(float (&sums)[kSize], int pixel_box, BoxValues& y) {
-    if constexpr (kLast > 0) {
-      if (pixel_box < kLast) return pick<kLast - 1>(sums, pixel_box, y);
+  // Into the place of the first box, so that the epilogue's code need not be repeated for each.
+  template <int kBox = 1, int kSize>
+  __device__ __forceinline__ static void bring_forward(float (&sums)[kSize], int pixel_box) {
+    if constexpr (32 * (kBox + 1) < kSize) {
+      if (pixel_box > kBox) return bring_forward<kBox + 1>(sums, pixel_box);
     }
 #pragma unroll
-    for (int i = 0; i < 32; ++i) y[i] = copy_of(sums[32 * kLast + i]);
+    for (int i = 0; i < 32; ++i) sums[i] = copy_of(sums[32 * kBox + i]);
   }
 
-  // `weights` and `pixels` are the operands' first rows in a stage, or in a halo.
+  // A step's products, on the operands at those places in shared memory. A warp issues an
+  // instruction only every few cycles, so the loops around this keep theirs few.
   template <int kSize>
-  __device__ __forceinline__ void multiply(const DenseTile& tile, int steps, int weights,
-                                           int pixels, Feed& feed, float (&sums)[kSize]) const {
-    constexpr int kRowBytes = kBoxBytes / kBoxSize;
-    constexpr int kWeightStep = kIsDgrad ? kSixteenRows : kSixteenColumns;
-    const int taps = params_.conv.terms[0].patches.taps();
-    const uint32_t pitch = has_squares() ? tiling_.squares.halo_width : 8;
-    PipelineState& stage = feed.stage;
-    int previous = 0, tap = 0;
-    const auto release = [&] {
-      if (!holds_weights()) arrive_as_warp(barriers().empty[previous]);
-      if (has_squares() && tap == 0) arrive_as_warp(barriers().halo_empty[feed.halo.slot ^ 1]);
-    };
-    static_assert(Squares::kHalos == 2);
-    pin(sums);
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      const uint32_t address = shared_address(stage_at(stage.slot));
-      uint32_t input = address;
-      if (has_squares()) {
-        input =
-            shared_address(halo_at(feed.halo.slot)) + tiling_.squares.tap_pixels[tap] * kRowBytes;
-        if (tap == 0) barriers().halo_full[feed.halo.slot].wait(feed.halo.phase);
-      }
-      await_step(tile, step, stage);
-      const auto issue = [&](auto sixteens) {
-        cute::warpgroup_arrive();
+  __device__ __forceinline__ void issue(uint32_t weights, uint32_t pixels, uint32_t pitch,
+                                        float (&sums)[kSize]) const {
+    const auto issue_all = [&](auto sixteens) {
+      cute::warpgroup_arrive();
 #pragma unroll
-        for (int k = 0; k < sixteens; ++k) {
-          multiply_over_channels<T, kIsDgrad>(
-              describe_boxes(address + weights * kRowBytes) + k * kWeightStep,
-              describe_boxes(input + pixels * kRowBytes, pitch) + k * kSixteenColumns, sums);
-        }
-        cute::warpgroup_commit_batch();
-      };
-      tiling_.is_shallow ? issue(cute::_2{}) : issue(cute::_4{});
-      if (!holds_weights() || tap == 0) {
-        cute::warpgroup_wait<1>();
-        if (step > 0) release();
+      for (int k = 0; k < sixteens; ++k) {
+        multiply_over_channels<T, kIsDgrad>(
+            describe_boxes(weights + k * (kIsDgrad ? kSixteenRows : kSixteenColumns)),
+            describe_boxes(pixels + k * kSixteenColumns, pitch), sums);
       }
+      cute::warpgroup_commit_batch();
+    };
+    tiling_.is_shallow ? issue_all(cute::_2{}) : issue_all(cute::_4{});
+  }
+
+  // `weights` and `pixels` are the operands' first rows in a stage.
+  template <int kSize>
+  __device__ __forceinline__ void multiply_runs(const DenseTile& tile, int steps, int weights,
+                                                int pixels, PipelineState& stage,
+                                                float (&sums)[kSize]) const {
+    const uint32_t first_weights = uniform(place_of(stage_at(0)) + weights * kRowPlaces);
+    const uint32_t first_pixels = uniform(place_of(stage_at(0)) + pixels * kRowPlaces);
+    int previous = 0, step = 0;
+#pragma unroll 1
+    do {
+      const uint32_t offset = stage.slot * stage_places();
+      await_step(tile, step, stage);
+      issue(first_weights + offset, first_pixels + offset, 8, sums);
+      cute::warpgroup_wait<1>();
+      arrive_as_warp(barriers().empty[previous], step > 0);
       previous = stage.slot;
-      advance(stage);
-      if (has_squares() && ++tap == taps) tap = 0, feed.halo.advance(Squares::kHalos);
-    }
+      stage.advance(tiling_.stages);
+    } while (++step < steps);
     cute::warpgroup_wait<0>();
     pin(sums);
-    release();
+    arrive_as_warp(barriers().empty[previous]);
   }
+
+  // Here `pixels` is a row of the halo.
+  template <int kSize>
+  __device__ __forceinline__ void multiply_squares(int weights, int pixels, Feed& feed,
+                                                   float (&sums)[kSize]) const {
+    static_assert(Squares::kHalos == 2);
+    const Squares& squares = tiling_.squares;
+    const Patches& patches = params_.conv.terms[0].patches;
+    const uint32_t first_weights = uniform(place_of(stage_at(0)) + weights * kRowPlaces);
+    PipelineState &stage = feed.stage, &halo = feed.halo;
+    const auto walk = [&](auto is_held) {
+      int previous = 0, step = 0;
+#pragma unroll 1
+      do {
+        uint32_t input = uniform(place_of(halo_at(halo.slot)) + pixels * kRowPlaces);
+        const int first_step = step, end = step + patches.taps();
+        int column = 0;
+        barriers().halo_full[halo.slot].wait(halo.phase);
+#pragma unroll 1
+        do {
+          if (!is_held) barriers().full[stage.slot].wait(stage.phase);
+          issue(first_weights + (is_held ? step : stage.slot) * stage_places(), input,
+                squares.halo_width, sums);
+          if (!is_held || step == first_step) {
+            cute::warpgroup_wait<1>();
+            arrive_as_warp(barriers().halo_empty[halo.slot ^ 1], step == first_step && step > 0);
+          }
+          if (!is_held) {
+            arrive_as_warp(barriers().empty[previous], step > 0);
+            previous = stage.slot;
+            stage.advance(tiling_.stages);
+          }
+          column = column + 1 == patches.width.kernel ? 0 : column + 1;
+          input += (column ? patches.width.dilation : squares.to_next_row) * kRowPlaces;
+        } while (++step < end);
+        halo.advance(Squares::kHalos);
+      } while (step < tiling_.steps);
+      cute::warpgroup_wait<0>();
+      pin(sums);
+      arrive_as_warp(barriers().halo_empty[halo.slot ^ 1]);
+      if (!is_held) arrive_as_warp(barriers().empty[previous]);
+    };
+    holds_weights(feed) ? walk(std::true_type{}) : walk(std::false_type{});
+  }
+
+  __device__ uint32_t stage_places() const { return uint32_t(tiling_.stage_bytes) / kVectorBytes; }
 
   __device__ __forceinline__ void skip(const DenseTile& tile, Feed& feed) const {
     const int taps = params_.conv.terms[0].patches.taps();
+    const bool is_held = holds_weights(feed);
 #pragma unroll 1
-    for (int step = 0, tap = 0; step < steps_; ++step, advance(feed.stage)) {
-      await_step(tile, step, feed.stage);
-      if (!holds_weights()) arrive_as_warp(barriers().empty[feed.stage.slot]);
+    for (int step = 0, tap = 0; step < steps_; ++step) {
+      if (!is_held) {
+        await_step(tile, step, feed.stage);
+        arrive_as_warp(barriers().empty[feed.stage.slot]);
+        feed.stage.advance(tiling_.stages);
+      }
       if (!has_squares() || ++tap < taps) continue;
       barriers().halo_full[feed.halo.slot].wait(feed.halo.phase);
       arrive_as_warp(barriers().halo_empty[feed.halo.slot]);
@@ -512,9 +588,11 @@ class Loop {
   }
 
   // Asks for the addend and the mask of an output box.
-  __device__ __forceinline__ void refill(char* box, int pixel_box, int channel,
-                                         Barrier& ready) const {
+  __device__ __forceinline__ void refill(int warpgroup, int slot, int pixel_box) const {
     const auto& [data, gap, subsampling, mask] = params_.addend;
+    const int channel = first_channel(tiling_, warpgroup);
+    char* const box = buffer_at(warpgroup, slot);
+    Barrier& ready = barriers().ready[warpgroup][slot];
     const int mask_bytes = kIsDgrad && mask ? kBoxMaskBytes : 0;
     if (!data && !mask_bytes) return ready.arrive();
     ready.arrive_and_expect_tx((data ? kBoxBytes : 0) + mask_bytes);
@@ -523,13 +601,13 @@ class Loop {
     } else if (data) {
       const int pixel = pixel_box * kBoxSize;
       const bool skips = kIsDgrad && subsampling.skips_pixels();
-      load_box(params_.addend_map, skips ? subsampling.place_of(pixel).row : pixel, channel, box,
+      load_box(params_.addend_map, skips ? subsampling.first_row(pixel) : pixel, channel, box,
                ready);
     }
     if (!mask_bytes) return;
     const int64_t index = mask_index(pixel_box, channel, params_.conv.out_channels);
     cute::SM90_BULK_COPY_G2S::copy(static_cast<const uint32_t*>(mask) + index, word_of(ready),
-                                   mask_of(box), mask_bytes);
+                                   mask_at(warpgroup, slot), mask_bytes);
   }
 
   // One thread for each consumer warpgroup.
@@ -538,9 +616,7 @@ class Loop {
     BoxWalk ahead(params_.conv, warpgroup), behind(params_.conv, warpgroup);
     const int channel = first_channel(tiling_, warpgroup);
     const auto offer = [&](int slot) {
-      if (!ahead.next()) return;
-      refill(buffer_at(warpgroup, slot), ahead.pixel_box(), channel,
-             barriers().ready[warpgroup][slot]);
+      if (ahead.next()) refill(warpgroup, slot, ahead.pixel_box());
     };
 #pragma unroll 1
     for (int slot = 0; slot < tiling_.buffers; ++slot) offer(slot);
@@ -552,6 +628,10 @@ class Loop {
       } else {
         store_box(params_.output, behind.pixel_box() * kBoxSize, channel, box);
       }
+      if (!kIsDgrad && params_.mask) {
+        const int64_t index = mask_index(behind.pixel_box(), channel, params_.conv.out_channels);
+        store_bytes(mask_at(warpgroup, buffer.slot), params_.mask + index, kBoxMaskBytes);
+      }
       wait_for_stores();
       offer(buffer.slot);
     }
@@ -560,7 +640,8 @@ class Loop {
   const Params& params_;
   const DenseTiling& tiling_;
   const int warpgroup_;
-  int steps_;  // Of a tile's product, with the remainder's if that is wanted.
+  const uint32_t shared_, buffers_;  // Addresses in shared memory.
+  int steps_;                        // Of a tile's product, with the remainder's if that is wanted.
 };
 
 }  // namespace fcb::wgmma

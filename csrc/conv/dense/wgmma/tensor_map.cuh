@@ -1,5 +1,6 @@
 // Describes 16-bit tensors to Hopper's copy engine, TMA. Every box lands in shared memory as rows
-// of 128 bytes under the 128-byte swizzle, with zeros for whatever lies outside the tensor.
+// of 64 or 128 bytes, under the swizzle of that size, with zeros for whatever lies outside the
+// tensor.
 #pragma once
 
 #include <cuda.h>
@@ -30,8 +31,8 @@ CUtensorMap tiled_map(const void* data, const int32_t (&sizes)[kRank],
   CUtensorMap map;
   check_encoding(encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data),
                         extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+                        box[0] == kBoxSize ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+                        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
   return map;
 }
 

@@ -17,7 +17,7 @@ bool cut_squares(const Patches& patches, int multiprocessors, DenseTiling& tilin
   const int64_t strips = patches.batch * across;
   if (height.stride * width.stride > 1 || patches.taps() == 1 ||
       std::max(squares.out_height, patches.out_width.value) < kSide - 1 ||
-      patches.taps() > Squares::kMaxTaps || strips * down >= kIndexLimit / kBoxSize) {
+      strips * down >= kIndexLimit / kBoxSize) {
     return false;
   }
   squares.down = Divisor(down), squares.across = Divisor(across), squares.strips = Divisor(strips);
@@ -31,10 +31,7 @@ bool cut_squares(const Patches& patches, int multiprocessors, DenseTiling& tilin
   squares.halo_height = kSide * ceil_div<int>(down, places) + (height.kernel - 1) * height.dilation;
   squares.halo_bytes =
       round_up(squares.halo_width * squares.halo_height * (kBoxBytes / kBoxSize), 1024);
-  for (int tap = 0; tap < patches.taps(); ++tap) {
-    squares.tap_pixels[tap] = tap / width.kernel * height.dilation * squares.halo_width +
-                              tap % width.kernel * width.dilation;
-  }
+  squares.to_next_row = height.dilation * squares.halo_width - (width.kernel - 1) * width.dilation;
   return squares.halo_bytes <= kMostHaloBytes;
 }
 
@@ -45,7 +42,8 @@ void share_memory(const DenseWork& work, const DeviceFacts& device, DenseTiling&
   const int own_boxes = ceil_div(pixel_boxes * tiling.tile_m, 2);
   const int least_buffers = std::max(work.epilogue == DenseWork::kWithShortcut ? own_boxes : 0, 2);
   const int room = device.shared_bytes - kBarrierBytes -
-                   Squares::kHalos * tiling.squares.halo_bytes - tiling.split_bytes();
+                   Squares::kHalos * tiling.squares.halo_bytes - tiling.split_bytes() -
+                   tiling.table_bytes;
   const int buffer_bytes = 2 * (kBoxBytes + tiling.mask_bytes);  // For both warpgroups.
   tiling.stage_bytes = (tiling.tile_m + (tiling.squares ? 0 : pixel_boxes)) * kBoxBytes;
   const int most_stages = tiling.squares ? DenseTiling::kMaxStages : 8;
@@ -106,7 +104,7 @@ std::optional<Choice<DenseConv>> try_squares(const DenseConv& runs, const DenseW
   // What a tap's box costs beside a plain one. cuDNN pays as much, and neither estimate has it.
   constexpr double kIm2colLoad = 1.6;
   DenseConv conv = runs;
-  if (conv.term_count > 1 || work.reads_mask ||
+  if (conv.term_count > 1 || work.has_mask ||
       !cut_squares(conv.terms[0].patches, device.multiprocessors, conv.tiling)) {
     return std::nullopt;
   }
@@ -136,13 +134,14 @@ void try_split_k(DenseConv conv, const DenseWork& work, const DeviceFacts& devic
 
 Choice<DenseConv> plan(DenseConv conv, const DenseWork& work, const DeviceFacts& device) {
   DenseTiling& tiling = conv.tiling = {/*wgmma=*/true};
-  tiling.mask_bytes = work.reads_mask ? kBoxMaskBytes : 0;
+  tiling.mask_bytes = work.has_mask ? kBoxMaskBytes : 0;
   tiling.is_shallow = true;
   for (int i = 0; i < conv.term_count; ++i) {
     const Patches& patches = conv.terms[i].patches;
     tiling.steps += patches.steps();
     tiling.is_shallow &= patches.channels <= kBoxSize / 2;
   }
+  tiling.table_bytes = work.has_pending_input * tiling.steps * kBoxSize * kVectorBytes;
   const auto with_tile_m = [&](int tile_m) -> Choice<DenseConv> {
     tiling.tile_m = tile_m, tiling.grid_m = ceil_div(conv.out_channels, tile_m * kBoxSize);
     cut_pixels(conv.terms[0].patches.pixel_boxes(), DenseTiling::kMaxTileN, device.multiprocessors,

@@ -106,7 +106,7 @@ __device__ __forceinline__ void consumer(const Params& params, const Tile& tile,
     };
     left.edit(params, tile.pixel_box(step) * kBoxSize, mask, words);
     if (!kPending && params.masked && blockIdx.x == 0) write_box(box, words);
-    const uint64_t right = describe_boxes(shared_address(tile.right(stage.slot)));
+    const uint64_t right = describe_boxes(place_of(tile.right(stage.slot)));
     pin(words), pin(sums), pin(totals);
     cute::warpgroup_arrive();
 #pragma unroll

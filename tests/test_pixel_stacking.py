@@ -1,0 +1,82 @@
+"""Narrow 1x1 layers that take several pixels for one. tests/edges.py has them between others."""
+
+from unittest import mock
+
+import pytest
+from torch import nn
+
+from fused_conv_bn._runtime import gate
+from fused_conv_bn._runtime.program import BACKWARD, FORWARD
+from tests import oracle
+from tests.gpus import SMALL_AMPERE, SMALL_HOPPER
+from tests.layers import half_layer
+from tests.models import programs_run
+from tests.routes import DENSE_STORED, GRAM, dense_loops
+from tests.test_gram import cancelling, errors_under_cancellation
+from tests.test_planner import plan
+
+NARROW = dict(size=(76, 32, 57, 55), out_channels=16, kernel=(1, 1))
+
+
+def stacked_steps(program):
+    steps = (*program.binary.steps(FORWARD), *program.binary.steps(BACKWARD))
+    return {step.name for step in steps if dict(step.tiles).get("stacked")}
+
+
+@pytest.fixture
+def small_gpu(dtype):
+    """To which small tensors are large."""
+    gpu = SMALL_HOPPER if gate.allow_wgmma else SMALL_AMPERE
+    with mock.patch.object(gate, "device_facts", lambda *_: gpu.facts()):
+        yield
+
+
+@pytest.mark.parametrize("gpu", ["H100", "A100"])
+@pytest.mark.parametrize(
+    "options, is_stacked",
+    [
+        ({}, True),
+        (dict(size=(75, 32, 57, 55)), False),
+        (dict(size=(2, 32, 8, 8)), False),
+        (dict(size=(76, 128, 56, 56), out_channels=64), False),
+        (dict(kernel=(3, 3)), False),
+        (dict(training=False), False),
+    ],
+    ids=str,
+)
+def test_a_large_narrow_product_with_batch_statistics_is_stacked(gpu, options, is_stacked):
+    program = plan(half_layer(DENSE_STORED, **NARROW | options), gpu, "stored")
+    assert ("store" in stacked_steps(program)) == is_stacked
+
+
+@pytest.mark.gpu
+@dense_loops()
+@pytest.mark.parametrize("batch", [18, 20])
+@pytest.mark.parametrize("channels", [(32, 16), (24, 8), (24, 24)], ids=str)
+def test_stored(channels, batch, dtype, small_gpu):
+    geometry = dict(NARROW, size=(batch, channels[0], 57, 55), out_channels=channels[1])
+    layer = half_layer(DENSE_STORED, **geometry, activation=nn.ReLU(), dtype=dtype)
+    with programs_run() as programs:
+        oracle.check(layer, DENSE_STORED)
+    assert "store" in stacked_steps(programs[0])
+
+
+@pytest.mark.gpu
+@dense_loops()
+@pytest.mark.parametrize("channels", [(16, 96), (8, 40), (24, 72)], ids=str)
+def test_the_gram_routes_dgrad_with_and_without_its_remainder(channels, dtype, small_gpu):
+    layer = cancelling((12, channels[0], 57, 55), channels[1], dtype=dtype)
+    with programs_run() as programs:
+        oracle.check(layer, GRAM)
+        ours, theirs = errors_under_cancellation(layer, 10, 0.7)["input"]
+    assert ours < 2 * theirs
+    assert all("dense_dgrad" in stacked_steps(program) for program in programs)
+
+
+@pytest.mark.gpu
+@dense_loops()
+def test_a_large_mean_costs_the_variance_nothing(dtype, small_gpu):
+    with programs_run() as programs:
+        layer = half_layer(DENSE_STORED, **NARROW, dtype=dtype)
+        oracle.check_variance_at_a_large_mean(layer, DENSE_STORED)
+    assert "store" in stacked_steps(programs[0])
