@@ -72,7 +72,10 @@ struct HaloWgrad {
     return halo_height * halo_width * tile_channels * 2;
   }
   FCB_HOST_DEVICE int32_t stage_bytes() const {
-    return left_bytes() + round_up(halo_bytes(), 1024);
+    // compute-sanitizer takes a product's 3 x 16 pixels for consecutive ones. They start at least
+    // two rows before the halo's end.
+    constexpr int kSparePixels = kFilter * 16 - 2 * (kTileWidth + kFilter - 1);
+    return left_bytes() + round_up(halo_bytes() + kSparePixels * tile_channels * 2, 1024);
   }
   int32_t shared_bytes() const { return kBarrierBytes + stages * stage_bytes(); }
   int64_t partial_bytes() const {
