@@ -23,6 +23,7 @@ SPREAD = ("spread, %", "spread", ".1f")
 WORKLOAD = [*_columns("", "model", "case"), *_columns(",", "batch", "size")]
 MODEL = [
     *WORKLOAD,
+    ("card", "card", ""),
     *_columns(".2f", "ours", "our kernels", "eager", "compile", "reduce-overhead"),
     SPREAD,
     *_columns(".2f", "speed-up", "over eager", "our GiB", "eager GiB", "compile GiB"),
@@ -42,13 +43,24 @@ def _source(table: Table) -> str:
     return paragraph(text)
 
 
+def _with_cards(tables: list[Table]) -> list[Row]:
+    """Rows from more than one card each name theirs, by its model."""
+    if len({table.machine["card"] for table in tables}) == 1:
+        return rows_of(tables)
+    return [
+        {**row, "card": table.machine["card"].removeprefix("NVIDIA ").split()[0]}
+        for table in tables
+        for row in table.rows
+    ]
+
+
 def _from(name: str, body: Callable[[list[Row]], str], **cells: tuple[str, ...]) -> Passage:
     """The body of the rows of that name, and below it where they came from."""
 
     def passage(tables: list[Table]) -> str:
         if not (own := select(tables, name, **cells)):
             return "No rows are stored."
-        return "\n\n".join([body(rows_of(own)), *dict.fromkeys(map(_source, own))])
+        return "\n\n".join([body(_with_cards(own)), *dict.fromkeys(map(_source, own))])
 
     return passage
 

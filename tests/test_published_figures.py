@@ -106,6 +106,17 @@ def test_one_command_takes_a_run_into_the_page_and_the_readme(tmp_path):
     assert select(merged, "routes") == select(STORED, "routes")
 
 
+def test_rows_from_two_cards_each_name_theirs():
+    first, second, *_ = (everyday_row(each, 5.0) for each in models.everyday(None, None, 224))
+    tables = [
+        Table("everyday", "the command", {**MACHINE, "card": card}, rows=[row])
+        for card, row in (("NVIDIA H100 80GB HBM3", first), ("NVIDIA H200", second))
+    ]
+    everyday = publish.DOCUMENTS["docs/performance.md"]["everyday"]
+    assert re.findall(r"\| 224 \| (H\w+) \|", everyday(tables)) == ["H100", "H200"]
+    assert "| card |" not in everyday(tables[:1])
+
+
 @pytest.mark.parametrize("earlier", [False, True])
 @pytest.mark.parametrize(
     ("document", "passage"),
