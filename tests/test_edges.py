@@ -18,6 +18,8 @@ from tests.edges import (
     POOL_CASES,
     PORTABLE_CASES,
     TF32_CASES,
+    Case,
+    averaged,
 )
 from tests.models import programs_run
 from tests.regions import (
@@ -91,6 +93,28 @@ def test_the_planner_fuses(name, described_gpu):
     input = input.contiguous(memory_format=torch.channels_last)
     input.requires_grad_(trains and name not in POOL_CASES)
     with case.planned(), torch.set_grad_enabled(trains):
+        fused_anew(net)(input)
+    case.assert_features(described_gpu)
+
+
+@pytest.mark.parametrize(
+    "pool, size, is_spread",
+    [
+        (nn.AvgPool2d(2), (24, 128), False),
+        (nn.AvgPool2d(2), (24, 130), True),
+        (nn.AvgPool2d(2, ceil_mode=True), (23, 24), True),
+        (nn.AvgPool2d(2, ceil_mode=True), (24, 23), True),
+        (nn.AvgPool2d(3, 2, 1), (24, 24), True),
+    ],
+    ids=["tiling", "wide", "ragged_rows", "ragged_columns", "overlapping"],
+)
+def test_a_pools_share_is_spread_unless_a_dgrad_can_read_it(pool, size, is_spread, described_gpu):
+    net = averaged(2)[1:].to("meta", torch.bfloat16, memory_format=torch.channels_last)
+    net[-1].shortcut[0] = pool
+    input = torch.empty(7, *size, 136, device="meta", dtype=torch.bfloat16).movedim(-1, 1)
+    spread, read = "average_pool_backward", "dense_dgrad.subsampled"
+    case = Case(None, 136, *((spread, read) if is_spread else (read, spread)), route="gram")
+    with case.planned():
         fused_anew(net)(input)
     case.assert_features(described_gpu)
 

@@ -268,13 +268,19 @@ def test_forwards_scratch_is_little_more_than_what_is_alive_at_once(skip, alive,
     assert program.binary.scratch_bytes(FORWARD) <= (alive + 0.5) * input.nbytes
 
 
+@pytest.mark.parametrize("kernel", [3, 5])
 @pytest.mark.parametrize("skip, alive", [(None, 2), (3, 3)])
-def test_backwards_is_too(skip, alive, described_gpu):
+def test_backwards_is_too(skip, alive, kernel, described_gpu):
+    """The 3x3 wgrads share one room for their partial sums. cuDNN's workspace is not counted."""
     input = images((16, 64, 32, 32))
     with mock.patch.multiple(cutting, _LEAST_BYTES=1 << 30, _LEAST_MEMBERS=9):  # One segment.
-        Chain([layer(kernel=5)] * 9, skip)(input)  # Its wgrad has no partials of ours.
+        Chain([layer(kernel=kernel)] * 9, skip)(input)
     (program,) = described_gpu
-    assert program.binary.scratch_bytes(BACKWARD) <= (alive + 0.5) * input.nbytes
+    steps = [step for step in program.binary.steps(BACKWARD) if step.name == "halo_wgrad"]
+    blocks = max((dict(step.tiles)["split_k"] for step in steps), default=0)
+    assert len(steps) == 9 * (kernel == 3) and blocks <= GPUS["H100"].multiprocessors
+    partials = blocks * (144 << 10)
+    assert program.binary.scratch_bytes(BACKWARD) <= (alive + 0.5) * input.nbytes + partials
 
 
 def test_packing_is_linear_in_the_number_of_layers(described_gpu):
