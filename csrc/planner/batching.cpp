@@ -8,9 +8,19 @@ namespace {
 // A batch's buffers are all alive at once, and should still be in the L2 cache when they are read.
 constexpr int64_t kBatchBytes = 8 << 20;
 
+// With no backward to save them for, they add to the peak, so a small network's go in a few parts.
+int64_t batch_bytes(const Program& program) {
+  constexpr int64_t kLeastBytes = 1 << 20, kParts = 4;
+  if (!program.passes[kBackward].steps.empty()) return kBatchBytes;
+  int64_t total = 0;
+  for (const Buffer& buffer : program.buffers) total += buffer.is_parameter * buffer.layout.bytes();
+  return std::clamp(total / 2 / kParts, kLeastBytes,
+                    kBatchBytes);  // The casts have half the bytes.
+}
+
 // Moves each copy for which `is_free` holds into the last such copy before it that has room.
 template <class IsFree>
-void move_forward(std::vector<Step>& steps, IsFree is_free) {
+void move_forward(std::vector<Step>& steps, int64_t most_bytes, IsFree is_free) {
   std::vector<Step> batched;
   size_t open = 0;
   int64_t room = 0;
@@ -26,7 +36,7 @@ void move_forward(std::vector<Step>& steps, IsFree is_free) {
         std::get<Copies>(batch.action).push_back(copy);
         continue;
       }
-      open = batched.size(), room = kBatchBytes - bytes;
+      open = batched.size(), room = most_bytes - bytes;
     }
     batched.push_back(std::move(step));
   }
@@ -39,12 +49,13 @@ void batch_parameter_copies(Program& program) {
   const auto is_parameter = [&](const View& view) {
     return program.buffers[view.buffer].is_parameter;
   };
+  const int64_t most_bytes = batch_bytes(program);
   for (Pass& pass : program.passes) {
-    move_forward(pass.steps, [&](const Copy& copy) { return is_parameter(copy.from); });
+    move_forward(pass.steps, most_bytes, [&](const Copy& copy) { return is_parameter(copy.from); });
   }
   std::vector<Step>& backward = program.passes[kBackward].steps;
   std::reverse(backward.begin(), backward.end());
-  move_forward(backward, [&](const Copy& copy) { return is_parameter(copy.to); });
+  move_forward(backward, most_bytes, [&](const Copy& copy) { return is_parameter(copy.to); });
   std::reverse(backward.begin(), backward.end());
 }
 
