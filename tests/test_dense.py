@@ -50,6 +50,7 @@ SQUARES = {
     "row": dict(size=(40, 64, 32, 48), out_channels=64, kernel=(1, 7), padding=(0, 3)),
     "column": dict(size=(40, 64, 48, 32), out_channels=64, kernel=(7, 1), padding=(3, 0)),
     "five": dict(size=(40, 48, 40, 40), out_channels=64, kernel=(5, 5), padding=2),
+    "nine": dict(size=(40, 48, 24, 24), out_channels=64, kernel=(9, 9), padding=4),
 }
 
 

@@ -216,12 +216,6 @@ def test_dense_tiles_fit_and_cover_the_output(batch, in_vectors, out_vectors, ke
     assert tiling["shared_bytes"] <= GPUS["H100"].shared_kib << 10
 
 
-@pytest.mark.parametrize("kernel", [7, 9])
-def test_squares_serve_filters_of_up_to_49_taps(kernel):
-    layer = Layer((40, 48, 24, 24), 64, (kernel, kernel), padding=kernel // 2, **HALF)
-    assert tiles(plan(layer, forced="stored"), "store")["squares"] == (kernel == 7)
-
-
 def test_a_long_dot_product_is_left_to_cudnn():
     layer = Layer((64, 16, 64, 64), 64, (7, 7), layout="nhwc")
     assert decision(plan(layer, "A100")).route == "library"

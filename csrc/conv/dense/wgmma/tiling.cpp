@@ -9,7 +9,6 @@ namespace {
 // As cut_pixels, along strips of squares. False if they cannot serve the convolution.
 bool cut_squares(const Patches& patches, int multiprocessors, DenseTiling& tiling) {
   constexpr int kSide = Squares::kSide, kMostHaloBytes = 64 << 10;
-  constexpr int kMostTaps = 49;  // No GPU test has a larger filter.
   const Patches::Axis &height = patches.height, &width = patches.width;
   Squares& squares = tiling.squares;
   squares.out_height = patches.out_pixels.value / patches.out_width.value;
@@ -18,7 +17,7 @@ bool cut_squares(const Patches& patches, int multiprocessors, DenseTiling& tilin
   const int64_t strips = patches.batch * across;
   if (height.stride * width.stride > 1 || patches.taps() == 1 ||
       std::max(squares.out_height, patches.out_width.value) < kSide - 1 ||
-      patches.taps() > kMostTaps || strips * down >= kIndexLimit / kBoxSize) {
+      strips * down >= kIndexLimit / kBoxSize) {
     return false;
   }
   squares.down = Divisor(down), squares.across = Divisor(across), squares.strips = Divisor(strips);
