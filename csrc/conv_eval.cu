@@ -77,8 +77,8 @@ __global__ void __launch_bounds__(Loop::kThreads, Loop::kBlocksPerSm)
                       const __grid_constant__ Normalization norm,
                       const __grid_constant__ DenseResidual residual) {
   using T = typename Loop::Element;
-  const int channels = params.conv.out_channels,
-            tile_channels = params.conv.tiling.tile_m * kBoxSize;
+  const DenseConv& conv = params.conv;
+  const int tile_channels = conv.tiling.tile_m * kBoxSize;
   if (threadIdx.x < tile_channels) {
     prefetch_vectors(norm, blockIdx.x * tile_channels + threadIdx.x);
   }
@@ -113,14 +113,14 @@ __global__ void __launch_bounds__(Loop::kThreads, Loop::kBlocksPerSm)
       BoxNormalizer of_shortcut;
     };
     const auto start = [&](int channel) {
-      return Normalizers{{norm, channels, channel}, {residual.of_shortcut, channels, channel}};
+      return Normalizers{{norm, conv, channel}, {residual.of_shortcut, conv, channel}};
     };
     Loop::run(params, start, finish, NoEnd{}, [](auto& state, const auto& box, BoxValues& y) {
       state.of_shortcut.apply(y);
       write_values(box, y);
     });
   } else {
-    Loop::run(params, [&](int channel) { return BoxNormalizer(norm, channels, channel); }, finish);
+    Loop::run(params, [&](int channel) { return BoxNormalizer(norm, conv, channel); }, finish);
   }
 }
 

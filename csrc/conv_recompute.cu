@@ -24,7 +24,8 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma, ThinPass::kSums>, 1)
   wait_for_previous_kernel();
   loop.prepare();
   loop.load_affines(norm);
-  loop.run([&](const ThinChunk& chunk, const Accumulators& y, auto&) {
+  loop.run([&](const ThinChunk& chunk, Accumulators& y, auto&) {
+    if (backward.rounds_y) round_to<T>(y);
     const float sample_scale = sample_scale_of(norm, chunk);
     const uint32_t mask = chunk.pixel_mask();
     reader.read(backward.grad_output, chunk, [&](int r, const PackedRow& grad_output) {
@@ -65,9 +66,7 @@ template <class Loop>
 __global__ void __launch_bounds__(Loop::kThreads, Loop::kBlocksPerSm)
     dense_derivative_kernel(const __grid_constant__ typename Loop::Params params,
                             const __grid_constant__ Normalization norm) {
-  const auto start = [&](int channel) {
-    return BoxNormalizer(norm, params.conv.out_channels, channel);
-  };
+  const auto start = [&](int channel) { return BoxNormalizer(norm, params.conv, channel); };
   Loop::run(params, start, [&](const BoxNormalizer& normalizer, const auto& box, BoxValues& z) {
     BoxValues g;
     read_values(box, g);

@@ -235,6 +235,17 @@ HOPPER_CASES = {
             ),
         )
     },
+    **{
+        f"stacked-expansion-{act.__name__}": Case(
+            functools.partial(inverted, 16, 96, act, kernel=3),
+            16,
+            f"eval.stacked gram_product {has}",
+            "derivative",
+            same_bits=act is nn.ReLU6,
+            batch=200,
+        )
+        for act, has in ((nn.ReLU6, "depthwise_gradients.masks"), (nn.SiLU, "store.pending"))
+    },
     "by_cost": Case(
         lambda: nn.Sequential(
             bottleneck(256, 64, kernel=3), bottleneck(256, 128, 512, stride=2, kernel=3)
@@ -300,6 +311,7 @@ HOPPER_CASES = {
             functools.partial(inverted, 32, 192, act, kernel=kernel, stride=stride),
             32,
             f"depthwise_gradients.masks store_pending {SUMS}",
+            "derivative",
         )
         for act, kernel, stride in (
             (nn.ReLU6, 3, 1),
@@ -347,6 +359,17 @@ POOL_CASES = {
     "wide": Case(
         lambda: pooled(24, 264, nn.ReLU6, nn.MaxPool2d(2)), 24, "max_pool.pending max_pool.sums"
     ),
+}
+# Their input needs no gradient.
+STEM_CASES = {
+    f"stem-{act.__name__}-{stride}": Case(
+        pair((3, width, 3, act, dict(stride=2)), (width, width, 3, act, depthwise)),
+        3,
+        "store.pending depthwise_gradients.sums thin_wgrad",
+        "thin_sums eval",
+    )
+    for act, width, stride in ((nn.ReLU6, 32, 1), (nn.SiLU, 40, 2), (nn.Hardswish, 16, 1))
+    for depthwise in [dict(groups=width, stride=stride)]
 }
 EXPANSION_CASES = {
     f"{channels}-{width}-{act.__name__}-{kernel}-{stride}": Case(

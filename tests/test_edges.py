@@ -17,6 +17,7 @@ from tests.edges import (
     ORACLE_CASES,
     POOL_CASES,
     PORTABLE_CASES,
+    STEM_CASES,
     TF32_CASES,
     Case,
     averaged,
@@ -39,7 +40,8 @@ from tests.test_region_planning import described_gpu as described_gpu
 HALF = Setting(torch.float16, channels_last=True, kinks=True)
 BFLOAT = Setting(torch.bfloat16, channels_last=True, kinks=True)
 TF32 = Setting(channels_last=True, kinks=True, tf32=True)
-PLANNED = CASES | POOL_CASES | EXPANSION_CASES | MMA_CASES | TF32_CASES
+FIRST_LAYERS = POOL_CASES | STEM_CASES
+PLANNED = CASES | FIRST_LAYERS | EXPANSION_CASES | MMA_CASES | TF32_CASES
 OTHERS = [Setting(kinks=True), Setting(channels_last=True, kinks=True)]
 ONE_OF_EACH = [
     "sums-SiLU",
@@ -91,7 +93,7 @@ def test_the_planner_fuses(name, described_gpu):
     net = case.build().to("meta", dtype, memory_format=torch.channels_last).train(trains)
     input = torch.empty(case.size, device="meta", dtype=dtype)
     input = input.contiguous(memory_format=torch.channels_last)
-    input.requires_grad_(trains and name not in POOL_CASES)
+    input.requires_grad_(trains and name not in FIRST_LAYERS)
     with case.planned(), torch.set_grad_enabled(trains):
         fused_anew(net)(input)
     case.assert_features(described_gpu)
@@ -214,9 +216,9 @@ def test_a_deep_shortcut_in_inference_is_as_accurate_as_pytorchs(setting):
 @pytest.mark.hopper
 @pytest.mark.parametrize("setting", [HALF, BFLOAT], ids=str)
 @pytest.mark.parametrize("statistics", ["batch", "frozen"])
-@pytest.mark.parametrize("name", POOL_CASES)
-def test_a_pool_of_pending_values_is_as_accurate_as_pytorchs(name, statistics, setting):
-    case = POOL_CASES[name]
+@pytest.mark.parametrize("name", FIRST_LAYERS)
+def test_a_pending_first_layer_is_as_accurate_as_pytorchs(name, statistics, setting):
+    case = FIRST_LAYERS[name]
     net = with_odd_weights(case.build()).train(statistics == "batch")
     with case.planned():
         case.assert_features(Twins(setting, net, case.size).check_next(first_order(False)))

@@ -80,3 +80,22 @@ def test_a_large_mean_costs_the_variance_nothing(dtype, small_gpu):
         layer = half_layer(DENSE_STORED, **NARROW, dtype=dtype)
         oracle.check_variance_at_a_large_mean(layer, DENSE_STORED)
     assert "store" in stacked_steps(programs[0])
+
+
+@pytest.mark.gpu
+@dense_loops()
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(out_channels=16),
+        dict(out_channels=24, residual="before"),
+        dict(out_channels=32, activation=nn.SiLU()),
+        dict(out_channels=8, activation=nn.ReLU(), residual="after", requires_grad=()),
+    ],
+    ids=str,
+)
+def test_the_gram_routes_output_where_it_has_no_mask(options, dtype, small_gpu):
+    layer = half_layer(GRAM, **NARROW | dict(size=(20, 16, 57, 55)) | options, dtype=dtype)
+    with programs_run() as programs:
+        oracle.check(layer, GRAM)
+    assert "eval" in stacked_steps(programs[0])

@@ -94,15 +94,6 @@ bool is_concatenated(const Outline& outline, ValueId value) {
   });
 }
 
-bool is_pooled(const Outline& outline, const Layer& layer) {
-  const std::vector<int32_t>& readers = outline.readers[layer.output];
-  if (readers.size() != 1 || !outline.graph.values[layer.output].gradient || !layer.normalizes)
-    return false;
-  const auto* const pool = std::get_if<Pool>(&outline.graph.nodes[readers[0]]);
-  return pool && takes_pending(*pool) && clamps(layer.activation) && layer.channels_last &&
-         layer.residual == kAbsent && layer.sample_scale == kAbsent;
-}
-
 LayerSite describe(const Outline& outline, const Layer& layer) {
   const Value &input = outline.graph.values[layer.input],
               &output = outline.graph.values[layer.output];
@@ -127,12 +118,31 @@ LayerSite describe(const Outline& outline, const Layer& layer) {
     facts.shape.out_channels = input.layout.shape[1];
     facts.channels_last |= input.layout.shape != size;
   }
-  site.is_pooled = is_pooled(outline, layer);
   site.is_concatenated = is_concatenated(outline, layer.output);
   const Draft* const writer = outline.writers[layer.input];
   site.may_have_gaps =
       site.is_concatenated || is_concatenated(outline, layer.input) || (writer && writer->gathers);
   return site;
+}
+
+Reader find_reader(const LayerSite& site) {
+  const Layer& layer = site.layer;
+  const std::vector<int32_t>& readers = site.outline.readers[layer.output];
+  if (readers.size() != 1 || !site.facts.needs_grad || !layer.normalizes || !layer.channels_last ||
+      layer.residual != kAbsent || layer.sample_scale != kAbsent) {
+    return Reader::kOther;
+  }
+  const Node& node = site.outline.graph.nodes[readers[0]];
+  if (const auto* const pool = std::get_if<Pool>(&node))
+    return takes_pending(*pool) && clamps(layer.activation) ? Reader::kMaxPool : Reader::kOther;
+  const auto* const next = std::get_if<Layer>(&node);
+  if (!next || next->input != layer.output) return Reader::kOther;
+  const LayerSite reader = describe(site.outline, *next);
+  const bool is_served = reader.facts.is_2d && !depthwise_obstacle(reader.facts) &&
+                         depthwise_forms_gradient(reader.facts);
+  return is_served && site.output().agrees_with(reader.dense(reader.input.shape))
+             ? Reader::kDepthwise
+             : Reader::kOther;
 }
 
 }  // namespace
@@ -164,7 +174,7 @@ Drafted draft_node(const Outline& outline, const Layer& layer) {
   LayerSite site = describe(outline, layer);
   const auto sweep = plan_sweep(site.facts, site.device());
   if (!sweep) return "the tensor has too many channels, or too many values in one";
-  site.sweep = *sweep;
+  site.sweep = *sweep, site.reader = find_reader(site);
 
   Offers offers(outline.target.forced);
   if (!layer.conv) {

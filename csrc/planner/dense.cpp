@@ -38,7 +38,7 @@ LayerDraft draft_stored(const LayerSite& site) {
   LayerDraft draft(site, "dense", stored_reason(site.facts));
   const auto dense = plan_store(draft, false);
   BufferId weight = draft.weight;
-  stack_weights(draft, kForward, dense.conv, {&weight});
+  draft.add(kForward, stack_weights(draft, kForward, dense.conv, {&weight}));
   const BufferId y = add_stored_forward<launch_dense_store>(
       draft, dense, weight, dense.conv.partials(), describe(dense.conv));
   if (draft.needs_grad()) add_dense_gradients(draft, draft.gradient_of_y(y), nullptr);
@@ -55,7 +55,7 @@ std::optional<LayerDraft> draft_stored_on_pending(const LayerSite& site) {
   draft.decision.kept.erase("input");
   const auto dense = plan_store(draft, true);
   ConvOperands<DenseConv> conv{dense.conv, draft.input, draft.weight, draft.room_for_y()};
-  stack_weights(draft, kForward, dense.conv, {&conv.weight});
+  draft.add(kForward, stack_weights(draft, kForward, dense.conv, {&conv.weight}));
   save_for_passes(draft);
   const BufferId moments = draft.room_for_moments(dense.conv.partials());
   draft.add(kForward, {"store_pending",
@@ -109,22 +109,9 @@ bool add_output_with_shortcut(LayerDraft& draft, const Choice<DenseConv>& alone,
   return true;
 }
 
-}  // namespace
-
-void add_dense_output(LayerDraft& draft, const Choice<DenseConv>& dense, BufferId mask) {
-  if (add_output_with_shortcut(draft, dense, mask)) return;
-  draft.add(kForward, dense_eval_step(draft, dense, draft.norm, mask, draft.output));
-  if (draft.is_remakable()) {
-    draft.remake = {dense_eval_step(draft, dense, draft.saved_norm(), kAbsent, draft.output)};
-  }
-  if (draft.residual != kAbsent || draft.norm.activation != Activation::kNone) return;
-  draft.shortcut = {dense.conv.terms[0].patches, draft.input, draft.weight, draft.norm,
-                    dense.cycles};
-}
-
-Step dense_eval_step(const LayerDraft& draft, const Choice<DenseConv>& dense,
-                     const NormOperands& norm, BufferId mask, BufferId output) {
-  const ConvOperands<DenseConv> conv{dense.conv, draft.input, draft.weight, output};
+Step eval_step(const LayerDraft& draft, const Choice<DenseConv>& dense, BufferId weight,
+               const NormOperands& norm, BufferId mask, BufferId output) {
+  const ConvOperands<DenseConv> conv{dense.conv, draft.input, weight, output};
   const BufferId residual = draft.residual;
   const bool after_activation = draft.site.facts.residual_after_activation;
   return {"eval",
@@ -137,8 +124,41 @@ Step dense_eval_step(const LayerDraft& draft, const Choice<DenseConv>& dense,
                               frame.at(mask));
           },
           describe(dense.conv),
-          conv.gapped() + Buffers{residual},
+          dense.conv.stack == 1 ? conv.gapped() + Buffers{residual} : Buffers{},
           Direction::kEither};
+}
+
+}  // namespace
+
+Step dense_eval_step(const LayerDraft& draft, const Choice<DenseConv>& dense,
+                     const NormOperands& norm, BufferId mask, BufferId output) {
+  return eval_step(draft, dense, draft.weight, norm, mask, output);
+}
+
+std::vector<Step> maskless_eval_steps(LayerDraft& draft, Choice<DenseConv> dense,
+                                      const NormOperands& norm, BufferId output) {
+  const DenseWork work{draft.residual != kAbsent ? DenseWork::kWithAddend : DenseWork::kPlain};
+  if (const DenseConv conv = stack_pixels(draft, dense.conv, work); conv.stack > 1)
+    dense = plan_dense(conv, work, draft.device());
+  BufferId weight = draft.weight;
+  std::vector<Step> steps = stack_weights(draft, kForward, dense.conv, {&weight});
+  steps.push_back(eval_step(draft, dense, weight, norm, kAbsent, output));
+  return steps;
+}
+
+void add_dense_output(LayerDraft& draft, const Choice<DenseConv>& dense, BufferId mask) {
+  if (add_output_with_shortcut(draft, dense, mask)) return;
+  if (mask == kAbsent) {
+    draft.add(kForward, maskless_eval_steps(draft, dense, draft.norm, draft.output));
+  } else {
+    draft.add(kForward, dense_eval_step(draft, dense, draft.norm, mask, draft.output));
+  }
+  if (draft.is_remakable()) {
+    draft.remake = {dense_eval_step(draft, dense, draft.saved_norm(), kAbsent, draft.output)};
+  }
+  if (draft.residual != kAbsent || draft.norm.activation != Activation::kNone) return;
+  draft.shortcut = {dense.conv.terms[0].patches, draft.input, draft.weight, draft.norm,
+                    dense.cycles};
 }
 
 void offer_dense_routes(const LayerSite& site, Offers& offers) {

@@ -85,8 +85,9 @@ double DenseDgrad::saved_cycles() const {
 }
 
 void DenseDgrad::add_to(LayerDraft& draft, DgradOperands operands) const {
-  stack_weights(draft, kBackward, planned_.conv,
-                {&operands.terms[0].weight, &operands.terms[1].weight, &operands.remainder});
+  draft.add(kBackward, stack_weights(draft, kBackward, planned_.conv,
+                                     {&operands.terms[0].weight, &operands.terms[1].weight,
+                                      &operands.remainder}));
   const BufferId grad_input = draft.input_gradient();
   auto& work = draft.input_work;
   work.value = draft.site.layer.input, work.reduces = edge_.reduction;

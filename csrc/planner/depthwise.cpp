@@ -12,12 +12,6 @@ const char* depthwise_folding_obstacle(const LayerFacts& facts) {
   return facts.has_residual ? kAddsNoResidual : nullptr;
 }
 
-// Whether backward's kernel can form the gradient of y. It reads no SavedActivation and no slopes.
-bool forms_gradient(const LayerFacts& facts) {
-  return !facts.activates_residual() && !facts.has_slopes &&
-         facts.saved_by_passes() == SavedActivation::kNone;
-}
-
 // For the stored route.
 struct StoredOperands : DepthwiseOperands {
   std::optional<NormOperands> pending;
@@ -44,7 +38,7 @@ Choice<DepthwiseConv> choice_for(const LayerSite& site, DepthwiseInput input) {
 }
 
 void add_backward(LayerDraft& draft, const StoredOperands& forward, double cycles) {
-  if (!forms_gradient(draft.site.facts))
+  if (!depthwise_forms_gradient(draft.site.facts))
     return add_library_gradients(draft, draft.gradient_of_y(forward.output));
   BackwardOperands backward = draft.start_backward(draft.saved_y(forward.output));
   draft.gather_sums(backward);
@@ -123,7 +117,8 @@ std::pair<double, double> pending_cycles(const LayerSite& site, Activation activ
 std::optional<LayerDraft> draft_on_pending(const LayerSite& site) {
   LayerDraft draft(site, "depthwise", stored_reason(site.facts));
   const Draft* const writer = draft.own_writer(site.layer.input, site.dense(site.input.shape));
-  if (!writer || !(writer->pending || writer->pre_activation) || !forms_gradient(site.facts))
+  if (!writer || !(writer->pending || writer->pre_activation) ||
+      !depthwise_forms_gradient(site.facts))
     return std::nullopt;
   draft.decision.kept.erase("input");
   NormOperands norm;
@@ -131,8 +126,8 @@ std::optional<LayerDraft> draft_on_pending(const LayerSite& site) {
     draft.input = pending->y, norm = pending->norm, draft.saved_cycles += pending->saved_cycles;
   } else {
     const PreActivation& offered = *writer->pre_activation;
-    draft.add(kForward, offered.step);
-    draft.input = offered.step.writes.back(), norm = offered.norm;
+    draft.add(kForward, offered.steps);
+    draft.input = offered.steps.back().writes.back(), norm = offered.norm;
     draft.saved_cycles += offered.saved_cycles;
     draft.input_work.value = site.layer.input, draft.input_work.derives = true;
   }
@@ -174,6 +169,11 @@ std::optional<LayerDraft> draft_expanding(const LayerSite& site, const Depthwise
 }
 
 }  // namespace
+
+bool depthwise_forms_gradient(const LayerFacts& facts) {
+  return !facts.activates_residual() && !facts.has_slopes &&
+         facts.saved_by_passes() == SavedActivation::kNone;
+}
 
 void offer_expansion(LayerDraft& draft) {
   const LayerFacts& facts = draft.site.facts;

@@ -50,6 +50,9 @@ class Draft {
   BufferId gradient(ValueId value);
 
   void add(PassId pass, Step step) { steps[pass].push_back(std::move(step)); }
+  void add(PassId pass, const std::vector<Step>& more) {
+    steps[pass].insert(steps[pass].end(), more.begin(), more.end());
+  }
   void keep(const char* name, BufferId id);
 
   // The value's writer, if it writes with this layout and no other node reads the value.

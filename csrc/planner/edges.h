@@ -13,10 +13,10 @@ struct Pending {
   double saved_cycles;
 };
 
-// Forward and backward: the value need not be written. Its only reader adds a step that writes the
+// Forward and backward: the value need not be written. Its only reader adds steps that write the
 // activation's input instead, and applies the activation and its derivative itself.
 struct PreActivation {
-  Step step;  // Its last result is that input.
+  std::vector<Step> steps;  // Their last result is that input.
   NormOperands norm;
   double saved_cycles;
   BufferId
@@ -53,7 +53,7 @@ struct Shortcut {
 struct Reduction {
   double saved_cycles;
   BufferId mask = kAbsent;                  // In the order of the dense family.
-  Activation of_value = Activation::kNone;  // With a mask: the value shows it too.
+  Activation of_value = Activation::kNone;  // The value shows its mask, saved or not.
   std::optional<BackwardOperands> sums;     // They lack the partials.
   std::vector<Step> instead;                // Of the first step of the writer's backward.
   BufferId masked = kAbsent;                // That step's result, which the gradient then is.

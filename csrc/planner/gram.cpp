@@ -44,7 +44,7 @@ class GramDraft : public LayerDraft {
     const LayerFacts& facts = site.facts;
     const bool activated = needs_grad() && facts.activation != Activation::kNone;
     const bool smooth = activated && !clamps(facts.activation);
-    if (activated && (!smooth || facts.activates_residual())) {
+    if (smooth ? facts.activates_residual() : activated && site.reader != Reader::kDepthwise) {
       const Patches& boxes = gram_.wgrad.conv.left;
       save_activation(smooth ? SavedActivation::kPreActivation : SavedActivation::kMask,
                       int64_t{boxes.pixel_boxes()} * boxes.channel_boxes() * kBoxMaskBytes);
@@ -90,7 +90,7 @@ class GramDraft : public LayerDraft {
 
   BufferId mask() const { return saved_kind == SavedActivation::kMask ? saved : kAbsent; }
 
-  // Writes g for a smooth activation.
+  // Writes g where there is no mask.
   void add_derivative(BackwardOperands backward, BufferId g) {
     if (saved_kind == SavedActivation::kPreActivation) {
       backward.grad_residual = g;
@@ -140,12 +140,18 @@ class GramDraft : public LayerDraft {
     reduction->masked = g;
   }
 
+  // The reader finds the mask in the output, so backward need not convolve again for it.
+  void leave_mask_to_reader(BufferId g) {
+    reduction = {steps[kBackward].front().cycles, kAbsent, site.facts.activation};
+    reduction->masked = g, saved_cycles += reduction->saved_cycles;
+  }
+
   void offer_pre_activation(BufferId g) {
     const auto plain = plan_dense(describe_dense(site.facts), {DenseWork::kPlain}, device());
     const BufferId z = tensor("pre_activation", site.output());
     NormOperands linear = norm;
     linear.activation = Activation::kNone;
-    pre_activation = {dense_eval_step(*this, plain, linear, kAbsent, z),
+    pre_activation = {maskless_eval_steps(*this, plain, linear, z),
                       {norm.node, norm.activation},
                       fprop_.cycles + steps[kBackward].front().cycles,
                       g};
@@ -163,7 +169,8 @@ class GramDraft : public LayerDraft {
       g = tensor("g", site.output());
     }
     if (g != grad_output && !masks) add_derivative(backward, g);
-    if (is_remakable() && !masks) offer_pre_activation(g);
+    if (is_remakable() && !masks)
+      clamps(site.facts.activation) ? leave_mask_to_reader(g) : offer_pre_activation(g);
     const BufferId partials = room_for_product();
     add(kBackward,
         masks ? product(grad_output, mask(), g, partials) : product(g, kAbsent, kAbsent, partials));
@@ -210,7 +217,7 @@ class GramDraft : public LayerDraft {
         .add_to(*this, {{{g, u}, {input, v}}, correction, remainder, has_remainder});
   }
 
-  // What a smooth activation's derivative costs, in convolutions.
+  // What the activation's derivative costs, in convolutions.
   static constexpr double kSecondConvolution = 1.2;
 
   const Gram gram_;

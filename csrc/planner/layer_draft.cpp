@@ -187,7 +187,7 @@ void LayerDraft::apply(BufferId y) {
   remake = {apply_step(y, saved_norm())};
   if (site.facts.has_sample_scale) return;
   pending = {y, saved_norm(), remake->alone.cycles};
-  if (site.is_pooled) saved_cycles += pending->saved_cycles;
+  if (site.reader == Reader::kMaxPool) saved_cycles += pending->saved_cycles;
 }
 
 bool LayerDraft::is_remakable() const {

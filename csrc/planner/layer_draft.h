@@ -7,6 +7,13 @@
 
 namespace fcb {
 
+// A node that is the only reader of a layer's output, and takes over some of the layer's work.
+enum class Reader {
+  kOther,
+  kMaxPool,    // It takes the output pending.
+  kDepthwise,  // It can do that too, and applies the mask of a ReLU or ReLU6 in backward.
+};
+
 // What every route of a layer is given.
 struct LayerSite {
   const Outline& outline;
@@ -15,7 +22,7 @@ struct LayerSite {
   Sweep sweep;
   // The operands as the thin family reads them: in their own strides, unless they need a copy.
   Layout input, weight;
-  bool is_pooled = false;  // Its only reader is a max pool that will take its output pending.
+  Reader reader = Reader::kOther;  // With backward and a BatchNorm.
   bool is_concatenated = false;
   bool may_have_gaps = false;  // Its input, or a gradient, may become a part of a wider tensor.
 

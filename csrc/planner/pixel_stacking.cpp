@@ -35,9 +35,9 @@ DenseConv stack_pixels(const LayerDraft& draft, const DenseConv& conv, const Den
   return best.conv;
 }
 
-void stack_weights(LayerDraft& draft, PassId pass, const DenseConv& conv,
-                   std::initializer_list<BufferId*> weights) {
-  if (conv.stack == 1) return;
+std::vector<Step> stack_weights(LayerDraft& draft, PassId pass, const DenseConv& conv,
+                                std::initializer_list<BufferId*> weights) {
+  if (conv.stack == 1) return {};
   BlockDiagonals diagonals{conv.stack};
   Buffers sources, targets;
   for (BufferId* const weight : weights) {
@@ -51,14 +51,14 @@ void stack_weights(LayerDraft& draft, PassId pass, const DenseConv& conv,
     sources.push_back(*weight);
     targets.push_back(*weight = draft.bytes("stacked_weight", rows * row_bytes));
   }
-  draft.add(pass, {"stack_weights", kSmallKernelCycles, sources, targets, [=](const Frame& frame) {
-                     BlockDiagonals placed = diagonals;
-                     for (int i = 0; i < placed.count; ++i) {
-                       placed.matrices[i].source = frame.at(sources[i]);
-                       placed.matrices[i].target = frame.at(targets[i]);
-                     }
-                     launch_block_diagonals(frame.stream, placed);
-                   }});
+  return {{"stack_weights", kSmallKernelCycles, sources, targets, [=](const Frame& frame) {
+             BlockDiagonals placed = diagonals;
+             for (int i = 0; i < placed.count; ++i) {
+               placed.matrices[i].source = frame.at(sources[i]);
+               placed.matrices[i].target = frame.at(targets[i]);
+             }
+             launch_block_diagonals(frame.stream, placed);
+           }}};
 }
 
 }  // namespace fcb

@@ -11,8 +11,9 @@ namespace fcb {
 // The convolution, stacked if that pays. Its step must take no gaps then.
 DenseConv stack_pixels(const LayerDraft& draft, const DenseConv& conv, const DenseWork& work);
 
-// Replaces the weights of its terms, and any of its remainder, with those that it needs.
-void stack_weights(LayerDraft& draft, PassId pass, const DenseConv& conv,
-                   std::initializer_list<BufferId*> weights);
+// Replaces the weights of its terms, and any of its remainder, with those that it needs. Returns
+// the steps that make them.
+[[nodiscard]] std::vector<Step> stack_weights(LayerDraft& draft, PassId pass, const DenseConv& conv,
+                                              std::initializer_list<BufferId*> weights);
 
 }  // namespace fcb

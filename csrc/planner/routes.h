@@ -52,11 +52,16 @@ void add_dense_gradients(LayerDraft& draft, BufferId grad_y, const Pending* pend
 // planner/dense.cpp: a step that convolves, with all the rest of the layer in its epilogue.
 Step dense_eval_step(const LayerDraft& draft, const Choice<DenseConv>& dense,
                      const NormOperands& norm, BufferId mask, BufferId output);
-// Adds it for the layer's output. It takes a shortcut, or offers to be one.
+// The same in forward with no mask, where it may stack pixels.
+std::vector<Step> maskless_eval_steps(LayerDraft& draft, Choice<DenseConv> dense,
+                                      const NormOperands& norm, BufferId output);
+// Adds one of those for the layer's output. It takes a shortcut, or offers to be one.
 void add_dense_output(LayerDraft& draft, const Choice<DenseConv>& dense, BufferId mask);
 
 // planner/depthwise.cpp: whatever its route, a layer may offer to be its reader's expansion.
 void offer_expansion(LayerDraft& draft);
+// Whether backward's kernel can form the gradient of y. It reads no SavedActivation and no slopes.
+bool depthwise_forms_gradient(const LayerFacts& facts);
 
 constexpr const char* kFoldsReason = "the statistics are known, so one kernel does it all";
 constexpr const char* kUnknownStatistics = "batch statistics are not known before the convolution";

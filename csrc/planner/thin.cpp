@@ -31,7 +31,7 @@ void add_fused_backward(LayerDraft& draft, const ThinConv& planned, double fprop
   const Buffers reads = backward.reads() + Buffers{conv.input, conv.weight};
   if (draft.needs_sums()) {
     BackwardOperands sums = draft.with_vector_gradients(backward);
-    if (draft.pending) {  // The pool has kept the only values of y that the sums need.
+    if (draft.pending) {  // The reader has all the values of y that the sums need.
       draft.reduction = {fprop_cycles};
       draft.reduction->sums = sums, draft.saved_cycles += fprop_cycles;
     }
@@ -190,7 +190,8 @@ void offer_thin_routes(const LayerSite& site, Offers& offers) {
     LayerDraft draft(site, "thin", stored_reason(facts), LayerDraft::Operands::kAnyStrides);
     const BufferId y = add_stored_forward<launch_thin_store>(
         draft, *fprop, draft.weight, fprop->conv.tiling.partials(), describe(fprop->conv));
-    if (fused && site.is_pooled) {  // Then y is not saved.
+    if (fused && draft.pending && site.reader != Reader::kOther) {
+      if (site.reader == Reader::kDepthwise) draft.saved_cycles += draft.pending->saved_cycles;
       add_fused_backward(draft, *fused, fprop->cycles);
     } else if (draft.needs_grad()) {
       add_fastest_gradients(draft, draft.gradient_of_y(y));

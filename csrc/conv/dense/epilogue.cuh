@@ -10,10 +10,11 @@ namespace fcb {
 // float32 is far below the rounding of a 16-bit output, or of TF32 operands.
 class BoxNormalizer {
  public:
-  __device__ BoxNormalizer(const Normalization& norm, int channels, int first) {
+  __device__ BoxNormalizer(const Normalization& norm, const DenseConv& conv, int first) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int channel = min(first + own_box_channel() + 8 * r, channels - 1);
+      const int channel =
+          layer_channel(first + own_box_channel() + 8 * r, conv.out_channels, conv.stack);
       const Affine affine = channel_affine(norm, channel);
       gain_[r] = affine.gain, shift_[r] = fmaf(-affine.mean, affine.gain, affine.shift);
     }
