@@ -6,6 +6,7 @@
 #include "conv/depthwise/params.h"
 #include "conv/gram/params.h"
 #include "conv/grouped/wgrad_loop.cuh"
+#include "conv/tf32_wgrad/loop.cuh"
 #include "conv/thin/backward.cuh"
 #include "conv/thin/tiling.h"
 #include "conv/thin/wgrad.cuh"
@@ -240,8 +241,7 @@ void launch_matmul_wgrad(const Stream& stream, const DenseWgrad& wgrad, const vo
       static_cast<const float*>(partials), gradients.weight, pending != nullptr);
 }
 
-// ---- Dense 3x3, grouped, and depthwise, whose kernel in conv_dgrad.cu leaves such partials too
-// ----
+// ---- Filters of several taps. The depthwise kernel in conv_dgrad.cu leaves such partials too ----
 
 namespace {
 
@@ -311,7 +311,29 @@ __global__ void __launch_bounds__(wgmma::kHaloWgradThreads, 1)
   wgmma::HaloWgradLoop<T, kChannels>::run(params);
 }
 
+template <int kColumns>
+__global__ void __launch_bounds__(Tf32Wgrad::kThreads, 1)
+    tf32_wgrad_kernel(const __grid_constant__ Tf32Wgrad wgrad, const float* grad_y,
+                      const float* input, float* partials) {
+  Tf32WgradLoop<kColumns> loop(wgrad, grad_y, input);
+  wait_for_previous_kernel();
+  loop.run();
+  loop.write(partials);
+}
+
 }  // namespace
+
+void launch_tf32_wgrad(const Stream& stream, const Tf32Wgrad& wgrad, const float* grad_y,
+                       const float* input, const ConvGradients& gradients) {
+  with_flag(wgrad.warp_columns == Tf32Wgrad::kManyColumns, [&](auto has_many) {
+    launch<tf32_wgrad_kernel<has_many() ? Tf32Wgrad::kManyColumns : Tf32Wgrad::kFewColumns>>(
+        stream, dim3(wgrad.grid_n, wgrad.grid_m, wgrad.split_k), Tf32Wgrad::kThreads,
+        wgrad.shared_bytes(), wgrad, grad_y, input, static_cast<float*>(gradients.workspace));
+  });
+  launch_reduction(
+      stream, gradients, wgrad.partials(),
+      {wgrad.height.kernel, wgrad.width.kernel, wgrad.grad_y.channels, wgrad.input.channels});
+}
 
 void launch_halo_wgrad(const Stream& stream, const HaloWgrad& wgrad, const void* left,
                        const void* right, ConvGradients gradients) {

@@ -58,7 +58,6 @@ def test_the_narrower_operand_has_the_halo(shape):
         ("H100", dict(stride=2), False),
         ("H100", dict(kernel=(3, 5)), False),
         ("H100", dict(dilation=40), False),
-        ("H100", dict(dtype=torch.float32), False),
         ("A100", {}, False),
     ],
     ids=str,

@@ -1,5 +1,6 @@
-// Chooses between the dense family and cuDNN for a convolution's dgrad and wgrad.
+// Chooses between our kernels and cuDNN for a convolution's dgrad and wgrad.
 #include "conv/dense/tiling.h"
+#include "conv/tf32_wgrad/tiling.h"
 #include "conv/thin/params.h"
 #include "planner/dense_dgrad.h"
 #include "planner/library_costs.h"
@@ -31,34 +32,71 @@ void add_wgrad(LayerDraft& draft, const Choice<DenseWgrad>& wgrad, BufferId grad
                         Direction::kEither});
 }
 
-// Ours or cuDNN's, for a layer of any family.
-void add_wgrad_over_taps(LayerDraft& draft, BufferId grad_y) {
+void add_wgrad(LayerDraft& draft, const Choice<HaloWgrad>& wgrad, BufferId grad_y) {
   const LayerSite& site = draft.site;
-  const auto wgrad = plan_halo_wgrad(site.facts, draft.device());
-  const bool wins = wgrad && (site.outline.target.forced ||
-                              wgrad->cycles < library_wgrad_cycles(site.facts, draft.device()));
-  if (!wins) return add_library_wgrad(draft, grad_y);
-  const auto gradients = draft.weight_gradient(wgrad->conv.partial_bytes(), true);
+  const auto gradients = draft.weight_gradient(wgrad.conv.partial_bytes(), true);
   if (gradients.weight.buffer == kAbsent) return;
   BufferId left = grad_y, right = draft.align(kBackward, draft.input, site.dense(site.input.shape));
-  if (wgrad->conv.is_turned) std::swap(left, right);
+  if (wgrad.conv.is_turned) std::swap(left, right);
   draft.add(kBackward, {"halo_wgrad",
-                        wgrad->cycles,
+                        wgrad.cycles,
                         {left, right},
                         gradients.buffers(),
-                        [=, planned = wgrad->conv](const Frame& frame) {
+                        [=, planned = wgrad.conv](const Frame& frame) {
                           HaloWgrad plan = planned;
                           plan.is_backwards = frame.is_backwards;
                           plan.left_gap = frame.gap(left), plan.right.gap = frame.gap(right);
                           launch_halo_wgrad(frame.stream, plan, frame.at(left), frame.at(right),
                                             gradients.at(frame));
                         },
-                        {{"turned", wgrad->conv.is_turned},
-                         {"tile_channels", wgrad->conv.tile_channels},
-                         {"split_k", wgrad->conv.split_k},
-                         {"shared_bytes", wgrad->conv.shared_bytes()}},
+                        {{"turned", wgrad.conv.is_turned},
+                         {"tile_channels", wgrad.conv.tile_channels},
+                         {"split_k", wgrad.conv.split_k},
+                         {"shared_bytes", wgrad.conv.shared_bytes()}},
                         {left, right},
                         Direction::kEither});
+}
+
+void add_wgrad(LayerDraft& draft, Choice<Tf32Wgrad> wgrad, BufferId grad_y) {
+  const auto gradients = draft.weight_gradient(wgrad.conv.partial_bytes(), true);
+  if (gradients.weight.buffer == kAbsent) return;
+  const BufferId input = draft.input;
+  Tf32Wgrad::Window& window = wgrad.conv.input;
+  if (!window.in_vectors) window.strides = image_strides(draft.layout(input));
+  draft.add(kBackward, {"tf32_wgrad",
+                        wgrad.cycles,
+                        {grad_y, input},
+                        gradients.buffers(),
+                        [=, planned = wgrad.conv](const Frame& frame) {
+                          Tf32Wgrad plan = planned;
+                          plan.is_backwards = frame.is_backwards;
+                          plan.grad_y.leave_gap(frame.gap(grad_y));
+                          plan.input.leave_gap(frame.gap(input));
+                          launch_tf32_wgrad(frame.stream, plan, frame.at<float>(grad_y),
+                                            frame.at<float>(input), gradients.at(frame));
+                        },
+                        {{"warp_columns", wgrad.conv.warp_columns},
+                         {"column_warps", wgrad.conv.column_warps},
+                         {"tile_rows", wgrad.conv.grad_y.rows},
+                         {"tile_columns", wgrad.conv.grad_y.columns.value},
+                         {"stages", wgrad.conv.stages},
+                         {"shared_bytes", wgrad.conv.shared_bytes()}},
+                        window.in_vectors ? Buffers{grad_y, input} : Buffers{},
+                        Direction::kEither});
+}
+
+// Ours or cuDNN's, for a layer of any family.
+void add_wgrad_over_taps(LayerDraft& draft, BufferId grad_y) {
+  const LayerFacts& facts = draft.site.facts;
+  const auto takes = [&](const auto& wgrad) {
+    const bool wins = wgrad && (draft.site.outline.target.forced ||
+                                wgrad->cycles < library_wgrad_cycles(facts, draft.device()));
+    if (wins) add_wgrad(draft, *wgrad, grad_y);
+    return wins;
+  };
+  if (!takes(plan_halo_wgrad(facts, draft.device())) &&
+      !takes(plan_tf32_wgrad(facts, draft.device())))
+    add_library_wgrad(draft, grad_y);
 }
 
 }  // namespace

@@ -113,6 +113,19 @@ __device__ __forceinline__ void write_box(char* box, const uint32_t (&words)[kWo
   }
 }
 
+// Until the next of so many stages has arrived, and all warps are done with the last one.
+__device__ __forceinline__ void wait_for_stage(int stages) {
+  static_assert(kMmaStages == 4);
+  if (stages == 2) {
+    wait_async_copies<0>();
+  } else if (stages == 3) {
+    wait_async_copies<1>();
+  } else {
+    wait_async_copies<2>();
+  }
+  __syncthreads();
+}
+
 // The stages of a block's shared memory. All but one are being filled while that one is used.
 class Ring {
  public:
@@ -129,18 +142,7 @@ class Ring {
     if (address_ == first_ + stages_ * stage_bytes_) address_ = first_;
   }
 
-  // Until the next stage has arrived, and all warps are done with this one.
-  __device__ __forceinline__ void wait() const {
-    static_assert(kMmaStages == 4);
-    if (stages_ == 2) {
-      wait_async_copies<0>();
-    } else if (stages_ == 3) {
-      wait_async_copies<1>();
-    } else {
-      wait_async_copies<2>();
-    }
-    __syncthreads();
-  }
+  __device__ __forceinline__ void wait() const { wait_for_stage(stages_); }
 
  private:
   const int stages_, stage_bytes_;
