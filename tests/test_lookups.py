@@ -157,3 +157,13 @@ def test_guards_that_have_passed_many_times_notice_an_edit(edit):
     for model in (fused, plain):
         EDITS[edit](model)
     assert_same_step(fused, plain)
+
+
+@pytest.mark.parametrize("bound, value", [("max_val", 0.5), ("min_val", -1.0), ("max_val", 1)])
+def test_so_they_do_in_a_relu6s_bounds(bound, value):
+    fused, plain = twins(nn.Sequential(models.conv(), models.norm(), nn.ReLU6()))
+    for _ in range(3):
+        assert_same_step(fused, plain)
+    for model in (fused, plain):
+        setattr(model[2], bound, value)
+    assert_same_step(fused, plain)

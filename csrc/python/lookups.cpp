@@ -29,8 +29,14 @@ py::object evaluate(Lookup lookup, PyObject* a, PyObject* b, PyObject* c) {
       const int found = PySequence_Contains(a, b);
       return taken(found < 0 ? nullptr : found ? PyObject_GetItem(a, b) : PyObject_GetAttr(c, b));
     }
+    case Lookup::kTuple:
+      return taken(PySequence_Tuple(a));
     case Lookup::kIs:
       return verdict(a == b);
+    case Lookup::kEquals: {
+      const py::object result = taken(PyObject_RichCompare(a, b, Py_EQ));
+      return verdict(result && PyObject_IsTrue(result.ptr()) == 1);
+    }
     case Lookup::kLacks:
       return verdict(PySequence_Contains(a, b) == 0);
     case Lookup::kEmptyItem: {

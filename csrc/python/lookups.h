@@ -17,13 +17,15 @@ enum class Lookup : int32_t {
   kItem,       // a[b]
   kGet,        // a.get(b, c)
   kMember,     // a[b] if b in a else getattr(c, b)
+  kTuple,      // tuple(a)
   // The rest are checks.
   kIs,         // a is b
+  kEquals,     // a == b
   kLacks,      // b not in a
   kEmptyItem,  // not a[b]
 };
-inline constexpr std::array kLookupNames{"type",   "attribute", "item",  "get",
-                                         "member", "is",        "lacks", "empty_item"};
+inline constexpr std::array kLookupNames{"type",  "attribute", "item",   "get",   "member",
+                                         "tuple", "is",        "equals", "lacks", "empty_item"};
 
 // It owns no Python object, so it hides no cycle from the garbage collector.
 class Lookups {

@@ -82,6 +82,14 @@ class _Table:
                     self._forbid(each)
             case ast.Compare(left, [ast.IsNot()], [right]):
                 add("is", value(left), value(right))
+            case ast.Compare(ast.Call(ast.Name("tuple"), [keys], []), [ast.NotEq()], [right]):
+                add("equals", add("tuple", value(keys)), value(right))
+            case ast.UnaryOp(ast.Not(), ast.Call(ast.Name("same"), [left, right], [])):
+                kind = type(self._constant(right))
+                if kind not in (int, float, str):
+                    raise _OtherForm
+                add("is", add("type", value(left)), self.lookups.constant(kind))
+                add("equals", value(left), value(right))
             case ast.Compare(ast.Constant(str()) as key, [ast.In()], [mapping]):
                 add("lacks", value(mapping), value(key))
             case ast.Subscript(mapping, ast.Constant(str()) as key):
@@ -113,4 +121,6 @@ class _Table:
                 return self._namespace[name]
             case ast.Constant(value):
                 return sys.intern(value) if type(value) is str else value
+            case ast.Tuple(items):
+                return tuple(map(self._constant, items))
         raise _OtherForm
