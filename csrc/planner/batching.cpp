@@ -14,8 +14,8 @@ int64_t batch_bytes(const Program& program) {
   if (!program.passes[kBackward].steps.empty()) return kBatchBytes;
   int64_t total = 0;
   for (const Buffer& buffer : program.buffers) total += buffer.is_parameter * buffer.layout.bytes();
-  return std::clamp(total / 2 / kParts, kLeastBytes,
-                    kBatchBytes);  // The casts have half the bytes.
+  const int64_t casts = total / 2;
+  return std::clamp(casts / kParts, kLeastBytes, kBatchBytes);
 }
 
 // Moves each copy for which `is_free` holds into the last such copy before it that has room.

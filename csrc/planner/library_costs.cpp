@@ -54,15 +54,17 @@ double product_cycles(const LayerFacts& layer, const DeviceFacts& device, double
   return soft_maximum(1.23 * memory, compute) + (layer.channels_last ? 0 : memory);
 }
 
-// Of a 16-bit 3x3 layer with no stride, on Hopper. Its best tiles have 128 channels each way.
+// Of a filter of several taps, on Hopper. Its best tiles have 128 channels each way.
 double tiled_wgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) {
-  constexpr double kStartCycles = 22000, kProductsPerCycle = 1750;
   const ConvShape& shape = layer.shape;
   const int64_t in = round_up<int64_t>(shape.in_channels, 64),
                 out = round_up<int64_t>(shape.out_channels, 64);
-  const double slowdown = std::max(in, out) == 64 ? 1.55 : in % 128 || out % 128 ? 1.2 : 1.04;
-  return kStartCycles + slowdown * 9 * in * out * layer.values_per_channel() /
-                            (kProductsPerCycle * device.multiprocessors);
+  const bool is_tf32 = layer.dtype == DType::kFloat32;
+  const double start = is_tf32 ? 38000 : 22000, products_per_cycle = is_tf32 ? 430 : 1750;
+  const bool is_narrow = out == 64 && (is_tf32 || in == 64);
+  const double slowdown = is_narrow ? (is_tf32 ? 1.85 : 1.55) : in % 128 || out % 128 ? 1.2 : 1.04;
+  return start + slowdown * shape.kernel_height * shape.kernel_width * in * out *
+                     layer.values_per_channel() / (products_per_cycle * device.multiprocessors);
 }
 
 }  // namespace
@@ -81,13 +83,18 @@ double library_fprop_cycles(const LayerFacts& layer, const DeviceFacts& device) 
 }
 
 double library_wgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) {
-  if (suits_halo_wgrad(layer, device)) return tiled_wgrad_cycles(layer, device);
-  constexpr double kStartCycles = 44000;
+  const bool is_tf32 = layer.dtype == DType::kFloat32 && layer.allows_tf32;
   // wgmma cannot transpose TF32 operands, so on Hopper this takes over twice as long.
-  const bool is_slow =
-      layer.dtype == DType::kFloat32 && layer.allows_tf32 && device.architecture == 90;
+  const bool is_slow = is_tf32 && device.architecture == 90;
+  const bool has_taps =
+      layer.shape.kernel_height * layer.shape.kernel_width > 1 && layer.groups == 1;
+  if (suits_halo_wgrad(layer, device) ||
+      (is_slow && has_taps && layer.channels_last && !is_thin(layer)))
+    return tiled_wgrad_cycles(layer, device);
+  constexpr double kStartCycles = 44000;
   const double rate = tensor_rate(device) * (is_slow ? 0.39 : 1);
-  return 0.81 * product_cycles(layer, device, rate) + kStartCycles;
+  const double share = is_tf32 && has_taps && is_thin(layer) ? 2.4 : 0.81;
+  return share * product_cycles(layer, device, rate) + kStartCycles;
 }
 
 double library_dgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) {

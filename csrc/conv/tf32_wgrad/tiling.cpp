@@ -105,8 +105,8 @@ double load_bytes(const Window& window) {
 
 // Fitted to an H200.
 double estimate_cycles(const LayerFacts& layer, const Wgrad& wgrad, const DeviceFacts& device) {
-  constexpr double kBusyShare = 0.85, kLoadCycles = 2, kBytesPerCycle = 30;
-  constexpr double kTileCycles = 300, kStartCycles = 14000;
+  constexpr double kBusyShare = 0.75, kLoadCycles = 2.4, kBytesPerCycle = 30;
+  constexpr double kTileCycles = 300, kStartCycles = 24000;
   const int filters = wgrad.grad_y.channels > Wgrad::kTileChannels / 2 ? Wgrad::kTileChannels
                                                                        : Wgrad::kTileChannels / 2;
   const double products = 8.0 * ceil_div(wgrad.grad_y.pixels / 8, wgrad.pixel_warps) *
@@ -116,7 +116,7 @@ double estimate_cycles(const LayerFacts& layer, const Wgrad& wgrad, const Device
       std::max(kLoadCycles * (load_instructions(wgrad.grad_y) + load_instructions(wgrad.input)),
                (load_bytes(wgrad.grad_y) + load_bytes(wgrad.input)) / kBytesPerCycle);
   const double busiest =
-      (soft_maximum(tensor, loads) + kTileCycles) * ceil_div(wgrad.tiles, wgrad.split_k) *
+      (tensor + loads + kTileCycles) * ceil_div(wgrad.tiles, wgrad.split_k) *
       ceil_div(wgrad.grid_m * wgrad.grid_n * wgrad.split_k, device.multiprocessors);
   return kStartCycles +
          soft_maximum(busiest, memory_cycles(layer.input_bytes() + layer.output_bytes(), device)) +

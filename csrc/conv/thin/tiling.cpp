@@ -253,7 +253,10 @@ std::optional<ThinChoice> plan_thin(const LayerFacts& layer, const DeviceFacts& 
   if (!planes || !device.wgmma || layer.dtype != DType::kFloat32) return planes;
   // Bursts cost registers and instructions, and pay where memory sets the pace.
   const auto bursts = choose_tiling(layer, device, ThinPass::kBursts);
-  return bursts->cycles < planes->cycles ? bursts : planes;
+  // With as many warpgroups, the estimates favour plain writes by this much.
+  const double handicap =
+      planes->conv.tiling.warpgroups() <= bursts->conv.tiling.warpgroups() ? 1.06 : 1;
+  return bursts->cycles < handicap * planes->cycles ? bursts : planes;
 }
 
 std::optional<ThinConv> plan_thin_backward(const LayerFacts& layer, const DeviceFacts& device) {
