@@ -62,9 +62,9 @@ __device__ __forceinline__ bool needs_two_parts(const FilterSums& sums, float co
          fabsf(covariance) > sums.gradient_size * rsqrtf(sums.uncancelled);
 }
 
-// One block an output channel.
+// One block an output channel. With more registers, a wide layer's would take many waves.
 template <class T>
-__global__ void __launch_bounds__(kAlgebraThreads)
+__global__ void __launch_bounds__(kAlgebraThreads, 5)
     gram_wgrad_kernel(const __grid_constant__ GramAlgebra algebra,
                       const __grid_constant__ DenseWgrad wgrad, const float* partials, const T* g,
                       const __grid_constant__ Backward backward, const Tensor1d grad_weight,
@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kAlgebraThreads)
     prefetch(algebra.input_mean + j), prefetch(algebra.input_deviation + j);
     prefetch(algebra.input_unit + j);
   }
-  add_up_row<8>(wgrad, partials, channel, row);
+  add_up_row<6>(wgrad, partials, channel, row);
 
   const float sum = row[algebra.in_channels + DenseWgrad::kSumColumn];
   FilterSums sums{};
