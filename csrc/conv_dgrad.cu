@@ -2,11 +2,13 @@
 #include "common/elements.cuh"
 #include "common/launch.cuh"
 #include "conv/dense/epilogue.cuh"
+#include "conv/dense/factor.cuh"
 #include "conv/dense/gradients.h"
 #include "conv/dense/loops.cuh"
 #include "conv/depthwise/backward.cuh"
 #include "conv/depthwise/prologue.cuh"
 #include "conv/grouped/loop.cuh"
+#include "conv/wgrad_partials.h"
 #include "functors/activation.cuh"
 
 namespace fcb {
@@ -27,12 +29,13 @@ class BoxSums {
     }
   }
 
-  // Outside the tensor, y is zero.
+  // Outside the tensor, y is zero. With kActivates, it becomes the layer's output, which clamps.
+  template <bool kActivates = false>
   __device__ __forceinline__ void add(const Normalization& norm, BoxWords<T>& y,
                                       BoxWords<T>& gradient, uint32_t held) {
     if (held != kAllHeld) apply_mask<T>(mask_of_held(held), gradient);
     float2 sums[2] = {};
-    with_activation(norm, [&](auto activation) {
+    const auto add_with = [&](auto activation) {
       keep_here(y), keep_here(gradient);  // Or all would be unpacked before the branches.
       BoxValues ys, gs;
       unpack_box<T>(y, ys), unpack_box<T>(gradient, gs);
@@ -40,11 +43,21 @@ class BoxSums {
       for (int i = 0; i < 32; ++i) {
         const Affine& affine = affines_[channel_of_value(i)];
         const float d = ys[i] - affine.mean;
-        const float g = activation.gradient(affine.of_centered(d), gs[i]);
+        ys[i] = affine.of_centered(d);
+        const float g = activation.gradient(ys[i], gs[i]);
         float2& sum = sums[channel_of_value(i)];
         sum = {sum.x + g, fmaf(g, d, sum.y)};
+        if constexpr (kActivates) {
+          if (i % 2) y[i / 2] = pack_activated<T>(activation, ys[i - 1], ys[i]);
+        }
       }
-    });
+    };
+    if constexpr (kActivates) {
+      norm.activation == Activation::kRelu ? add_with(Relu{}) : add_with(Relu6{});
+      if (held != kAllHeld) apply_mask<T>(mask_of_held(held), y);
+    } else {
+      with_activation(norm, add_with);
+    }
 #pragma unroll
     for (int r = 0; r < 2; ++r) totals_[r].x += sums[r].x, totals_[r].y += sums[r].y;
   }
@@ -63,61 +76,101 @@ class BoxSums {
   float2 totals_[2] = {};
 };
 
+// Corrects the product, adds the share, rounds and masks.
+template <class Box>
+__device__ __forceinline__ void complete(const DgradEpilogue& epilogue,
+                                         const BoxNormalizer& corrector, const Box& box,
+                                         BoxValues& gradient,
+                                         BoxWords<typename Box::Element>& words) {
+  using T = typename Box::Element;
+  if (epilogue.correction) corrector.apply(gradient);
+  if (epilogue.addend) {
+    BoxValues addend;
+    box.read_share(words);
+    unpack_box<T>(words, addend);
+#pragma unroll
+    for (int i = 0; i < 32; ++i)
+      gradient[i] = fmaf(addend[i], epilogue.subsampling.weight, gradient[i]);
+  }
+  pack_box<T>(gradient, words);
+  if (epilogue.mask) apply_mask<T>(box.mask(), words);
+}
+
 // With kSums, the loop's addend is y.
-template <class Loop, bool kSums>
+template <class Loop, bool kSums, int kFactorBoxes = 0>
 __global__ void __launch_bounds__(Loop::kThreads, Loop::kBlocksPerSm)
     dense_dgrad_kernel(const __grid_constant__ typename Loop::Params params,
                        const __grid_constant__ DgradEpilogue epilogue) {
   using T = typename Loop::Element;
-  const int channels = params.conv.out_channels;
-  const auto corrector_of = [&](int channel) {
-    return BoxNormalizer(epilogue.correction, params.conv, channel);
+  constexpr bool kMultiplies = kFactorBoxes > 0;
+  struct State {
+    std::conditional_t<kSums, BoxSums<T>, BoxNormalizer> own;
+    std::conditional_t<kMultiplies, FactorProduct<kFactorBoxes, !kSums>, std::nullptr_t> product;
   };
-  if constexpr (kSums) {
-    const auto start = [&](int channel) { return BoxSums<T>(epilogue.norm, params.conv, channel); };
-    const auto finish = [&](BoxSums<T>& sums, const auto& box, BoxValues& gradient) {
-      BoxWords<T> y, words;
+  const int channels = params.conv.out_channels;
+  const auto start = [&](int channel) -> State {
+    if constexpr (kSums) {
+      return {{epilogue.norm, params.conv, channel}};
+    } else {
+      return {{epilogue.correction, params.conv, channel}};
+    }
+  };
+  const auto finish = [&](State& state, const auto& box, BoxValues& gradient) {
+    BoxWords<T> words;
+    if constexpr (kSums) {
+      BoxWords<T> y;
       box.read(y);
       // There are no registers to keep it in.
-      if (epilogue.correction) corrector_of(box.channel).apply(gradient);
+      if (epilogue.correction)
+        BoxNormalizer(epilogue.correction, params.conv, box.channel).apply(gradient);
       pack_box<T>(gradient, words);
       box.write(words);
-      sums.add(epilogue.norm, y, words, box.held_pixels());
-    };
-    Loop::run(params, start, finish, [&](const BoxSums<T>& sums, int channel, int64_t partial) {
-      sums.write(static_cast<float2*>(epilogue.partials) + partial * channels, channels, channel);
-    });
-  } else {
-    const auto finish = [&](const BoxNormalizer& corrector, const auto& box, BoxValues& gradient) {
-      BoxWords<T> words;
-      if (epilogue.correction) corrector.apply(gradient);
-      if (epilogue.addend) {
-        BoxValues addend;
-        box.read_share(words);
-        unpack_box<T>(words, addend);
-#pragma unroll
-        for (int i = 0; i < 32; ++i)
-          gradient[i] = fmaf(addend[i], epilogue.subsampling.weight, gradient[i]);
-      }
-      pack_box<T>(gradient, words);
-      if (epilogue.mask) apply_mask<T>(box.mask(), words);
+      state.own.template add<kMultiplies>(epilogue.norm, y, words, box.held_pixels());
+      if constexpr (kMultiplies) state.product.add(box, y, [] {});
+    } else if constexpr (kMultiplies) {
+      complete(epilogue, state.own, box, gradient, words);
+      if (const uint32_t held = box.held_pixels(); held != kAllHeld)
+        apply_mask<T>(mask_of_held(held), words);
+      state.product.add(box, words, [&] { box.write(words); });
+    } else {
+      complete(epilogue, state.own, box, gradient, words);
       box.write(words);
-    };
-    Loop::run(params, corrector_of, finish);
-  }
+    }
+  };
+  Loop::run(params, start, finish, [&](const State& state, int channel, int64_t partial) {
+    if constexpr (kSums)
+      state.own.write(static_cast<float2*>(epilogue.partials) + partial * channels, channels,
+                      channel);
+    if constexpr (kMultiplies) state.product.write(params.factor, channels, channel, partial);
+  });
 }
 
 }  // namespace
 
 void launch_dense_dgrad(const Stream& stream, const DenseConv& conv,
                         const DgradEpilogue& epilogue) {
-  const DenseAddend addend{epilogue.y ? epilogue.y : epilogue.addend, epilogue.gap,
-                           epilogue.subsampling, epilogue.mask};
-  with_dense_loop<DenseMode::kDgrad>(conv, [&](auto* loop) {
+  DenseParams params{conv,
+                     {epilogue.y ? epilogue.y : epilogue.addend, epilogue.gap, epilogue.subsampling,
+                      epilogue.mask}};
+  params.factor = epilogue.factor;
+  const auto launch_on = [&](auto* loop, auto factor_boxes) {
     using Loop = std::remove_pointer_t<decltype(loop)>;
+    constexpr int kBoxes = factor_boxes;
     with_flag(epilogue.y, [&](auto sums) {
-      Loop::template launch<dense_dgrad_kernel<Loop, sums()>>(stream, {conv, addend}, epilogue);
+      Loop::template launch<dense_dgrad_kernel<Loop, sums(), kBoxes>>(stream, params, epilogue);
     });
+  };
+  if (!epilogue.factor.data)
+    return with_dense_loop<DenseMode::kDgrad>(conv,
+                                              [&](auto* loop) { launch_on(loop, cute::_0{}); });
+  with_16_bit_type(conv.dtype, [&](auto element) {
+    static_assert(DenseTiling::kMaxFactorBoxes == 2);
+    using T = decltype(element);
+    constexpr DenseMode kMode = DenseMode::kDgradWithFactor;
+    if (!conv.tiling.wgmma)
+      return launch_on(static_cast<mma::Loop<T, kMode>*>(nullptr), cute::_1{});
+    wgmma::Loop<T, kMode>* const loop = nullptr;
+    conv.tiling.factor_boxes == 1 ? launch_on(loop, cute::_1{}) : launch_on(loop, cute::_2{});
   });
 }
 
@@ -315,7 +368,10 @@ void launch_depthwise_dgrad_wgrad(const Stream& stream, const DepthwiseConv& con
         launch_tiled<depthwise_dgrad_wgrad_kernel<decltype(element), size(), stride(), input()>>(
             stream, conv.backward, conv, backward, gradients, of_input);
       });
-  if (gradients.weight.data) launch_reduce_depthwise_wgrad(stream, conv, gradients);
+  if (!gradients.weight.data) return;
+  const int size = conv.filter().size;
+  launch_reduce_wgrad(stream, {conv.backward.partials(), size, size, conv.shape.out_channels, 1},
+                      gradients);
 }
 
 // ---- Grouped ----

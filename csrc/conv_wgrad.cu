@@ -3,13 +3,13 @@
 #include "conv/dense/mma/wgrad_loop.cuh"
 #include "conv/dense/wgmma/halo_wgrad_loop.cuh"
 #include "conv/dense/wgmma/wgrad_loop.cuh"
-#include "conv/depthwise/params.h"
 #include "conv/gram/params.h"
 #include "conv/grouped/wgrad_loop.cuh"
 #include "conv/tf32_wgrad/loop.cuh"
 #include "conv/thin/backward.cuh"
 #include "conv/thin/tiling.h"
 #include "conv/thin/wgrad.cuh"
+#include "conv/wgrad_partials.h"
 
 namespace fcb {
 
@@ -171,45 +171,6 @@ void launch_product(const Stream& stream, const WgradParams& params) {
   });
 }
 
-constexpr int kReducingThreads = 256;
-
-// A block's threads form so many teams, which share the partials.
-int teams_for(int partials) {
-  int teams = 1;
-  while (teams < 32 && 4 * teams < partials) teams *= 2;
-  return teams;
-}
-
-// A thread takes four entries of the product.
-__global__ void __launch_bounds__(kReducingThreads)
-    reduce_dense_wgrad_kernel(const __grid_constant__ DenseWgrad wgrad, int teams,
-                              const float* partials, const Tensor1d grad_weight, bool transposes) {
-  __shared__ float4 sums[kReducingThreads];
-  const int rows = wgrad.left.channels, columns = wgrad.right.channels;
-  const int lanes = kReducingThreads / teams, team = threadIdx.x / lanes;
-  const int entry = 4 * (blockIdx.x * lanes + threadIdx.x % lanes);
-  const int row = entry / columns, column = entry % columns;
-  const auto add = [](float4 a, float4 b) {
-    return float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-  };
-  wait_for_previous_kernel();
-  float4 sum{};
-#pragma unroll 4
-  for (int split = team; split < (row < rows ? wgrad.split_k : 0); split += teams) {
-    const float* partial = partials + (int64_t{split} * rows + row) * wgrad.pitch() + column;
-    sum = add(sum, *reinterpret_cast<const float4*>(partial));
-  }
-  sums[threadIdx.x] = sum;
-  __syncthreads();
-  if (team > 0 || row >= rows) return;
-  for (int other = 1; other < teams; ++other) sum = add(sum, sums[other * lanes + threadIdx.x]);
-  const float values[] = {sum.x, sum.y, sum.z, sum.w};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    store(grad_weight, transposes ? (column + i) * rows + row : entry + i, values[i]);
-  }
-}
-
 }  // namespace
 
 void launch_dense_wgrad(const Stream& stream, const DenseWgrad& wgrad, const void* left,
@@ -234,66 +195,15 @@ void launch_matmul_wgrad(const Stream& stream, const DenseWgrad& wgrad, const vo
   } else {
     launch_product(stream, {wgrad, grad_y, input, partials});
   }
-  const int teams = teams_for(wgrad.split_k);
-  const int vectors = wgrad.left.channels * wgrad.right.channels / 4;
-  launch<reduce_dense_wgrad_kernel>(
-      stream, ceil_div(vectors, kReducingThreads / teams), kReducingThreads, 0, wgrad, teams,
-      static_cast<const float*>(partials), gradients.weight, pending != nullptr);
+  launch_reduce_wgrad(stream,
+                      {wgrad.split_k, 1, 1, wgrad.left.channels, wgrad.right.channels,
+                       /*is_transposed=*/pending != nullptr, DenseWgrad::kExtraColumns},
+                      gradients);
 }
 
-// ---- Filters of several taps. The depthwise kernel in conv_dgrad.cu leaves such partials too ----
+// ---- Filters of several taps. The depthwise wgrad is in conv_dgrad.cu ----
 
 namespace {
-
-// A partial is [rows][columns][filters][depth].
-struct FilterShape {
-  int rows, columns, filters, depth;
-
-  FCB_HOST_DEVICE int values() const { return rows * columns * filters * depth; }
-};
-
-// A thread takes a vector of its team's partials. Then the block adds up the teams.
-__global__ void __launch_bounds__(kReducingThreads)
-    reduce_filters_kernel(const __grid_constant__ ConvGradients gradients, int partials, int teams,
-                          const FilterShape shape) {
-  __shared__ float4 sums[kReducingThreads];
-  const int values = shape.values(), lanes = kReducingThreads / teams;
-  const int vector = blockIdx.x * lanes + threadIdx.x % lanes;
-  const float4* terms = static_cast<const float4*>(gradients.workspace) + vector;
-
-  wait_for_previous_kernel();
-  float4 sum = {};
-  if (vector < values / 4) {
-#pragma unroll 4
-    for (int partial = threadIdx.x / lanes; partial < partials; partial += teams) {
-      const float4 term = terms[int64_t{partial} * (values / 4)];
-      sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
-    }
-  }
-  sums[threadIdx.x] = sum;
-  __syncthreads();
-
-  const int first = blockIdx.x * 4 * lanes;
-  for (int i = threadIdx.x; i < min(4 * lanes, values - first); i += kReducingThreads) {
-    float total = 0;
-#pragma unroll 8
-    for (int team = 0; team < teams; ++team)
-      total += reinterpret_cast<const float*>(sums + team * lanes)[i];
-    const int line = (first + i) / shape.depth, tap = line / shape.filters;
-    const Strides& strides = gradients.weight_strides;
-    const int64_t index = line % shape.filters * strides.outer +
-                          (first + i) % shape.depth * strides.channel +
-                          tap / shape.columns * strides.row + tap % shape.columns * strides.column;
-    store(gradients.weight, index, total);
-  }
-}
-
-void launch_reduction(const Stream& stream, const ConvGradients& gradients, int partials,
-                      const FilterShape& shape) {
-  const int teams = teams_for(partials);
-  launch<reduce_filters_kernel>(stream, ceil_div(shape.values(), 4 * kReducingThreads / teams),
-                                kReducingThreads, 0, gradients, partials, teams, shape);
-}
 
 template <class T>
 __global__ void __launch_bounds__(GroupedTiling::kThreads, GroupedTiling::kBlocksPerSm)
@@ -330,13 +240,14 @@ void launch_tf32_wgrad(const Stream& stream, const Tf32Wgrad& wgrad, const float
         stream, dim3(wgrad.grid_n, wgrad.grid_m, wgrad.split_k), Tf32Wgrad::kThreads,
         wgrad.shared_bytes(), wgrad, grad_y, input, static_cast<float*>(gradients.workspace));
   });
-  launch_reduction(
-      stream, gradients, wgrad.partials(),
-      {wgrad.height.kernel, wgrad.width.kernel, wgrad.grad_y.channels, wgrad.input.channels});
+  launch_reduce_wgrad(stream,
+                      {wgrad.partials(), wgrad.height.kernel, wgrad.width.kernel,
+                       wgrad.grad_y.channels, wgrad.input.channels},
+                      gradients);
 }
 
 void launch_halo_wgrad(const Stream& stream, const HaloWgrad& wgrad, const void* left,
-                       const void* right, ConvGradients gradients) {
+                       const void* right, const ConvGradients& gradients) {
   const wgmma::HaloWgradParams params(wgrad, left, right, static_cast<float*>(gradients.workspace));
   with_16_bit_type(wgrad.dtype, [&](auto element) {
     with_flag(wgrad.tile_channels == kBoxSize, [&](auto is_wide) {
@@ -345,18 +256,10 @@ void launch_halo_wgrad(const Stream& stream, const HaloWgrad& wgrad, const void*
           wgrad.shared_bytes(), params);
     });
   });
-  Strides& strides = gradients.weight_strides;
-  if (wgrad.is_turned) std::swap(strides.outer, strides.channel);
-  launch_reduction(
-      stream, gradients, wgrad.split_k,
-      {HaloWgrad::kFilter, HaloWgrad::kFilter, wgrad.left_channels, wgrad.right.channels});
-}
-
-void launch_reduce_depthwise_wgrad(const Stream& stream, const DepthwiseConv& conv,
-                                   const ConvGradients& gradients) {
-  const int size = conv.filter().size;
-  launch_reduction(stream, gradients, conv.backward.partials(),
-                   {size, size, conv.shape.out_channels, 1});
+  launch_reduce_wgrad(stream,
+                      {wgrad.split_k, HaloWgrad::kFilter, HaloWgrad::kFilter, wgrad.left_channels,
+                       wgrad.right.channels, wgrad.is_turned},
+                      gradients);
 }
 
 void launch_grouped_wgrad(const Stream& stream, const GroupedConv& conv,
@@ -365,8 +268,10 @@ void launch_grouped_wgrad(const Stream& stream, const GroupedConv& conv,
     grouped::launch_tiled<grouped_wgrad_kernel<decltype(element)>>(
         stream, conv, static_cast<float*>(gradients.workspace));
   });
-  launch_reduction(stream, gradients, conv.tiling.partials(),
-                   {conv.height.kernel, conv.width.kernel, conv.out_channels, conv.group_in.value});
+  launch_reduce_wgrad(stream,
+                      {conv.tiling.partials(), conv.height.kernel, conv.width.kernel,
+                       conv.out_channels, conv.group_in.value},
+                      gradients);
 }
 
 }  // namespace fcb

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from unittest import mock
@@ -125,6 +126,15 @@ def averaged(window, act=nn.ReLU, **options):
 ACTIVATIONS = [nn.Identity, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.Hardswish, nn.GELU]
 JOINS, MASKS, SUBSAMPLED = (f"dense_dgrad.{name}" for name in ("joins", "masks", "subsampled"))
 SUMS = "dense_dgrad.sums merge_sums"
+MULTIPLIES = "dense_dgrad.multiplies"
+# The channels of a factor, and of the tensor that it multiplies.
+FACTORS = {
+    "narrow": (8, 24),
+    "odd": (56, 136),
+    "even": (64, 256),
+    "two": (72, 128),
+    "full": (128, 200),
+}
 FILTERS = {
     "wide": (136, 264, 3, {}),
     "narrow": (24, 40, 3, {}),
@@ -184,6 +194,42 @@ HOPPER_CASES = {
         )
         for act in (nn.ReLU, nn.ReLU6)
     },
+    **{
+        f"multiplies-gradient-{name}": Case(
+            pair((factor, channels, 1, nn.ReLU6), (channels, 136, 1, nn.SiLU)),
+            factor,
+            f"{MASKS} {MULTIPLIES}",
+            route="gram",
+        )
+        for name, (factor, channels) in FACTORS.items()
+    },
+    **{
+        f"multiplies-input-{name}": Case(
+            pair((24, channels, 1, act), (channels, factor, 1, nn.SiLU)),
+            24,
+            f"{SUMS} {MULTIPLIES} reduce_wgrad",
+            route="stored",
+        )
+        for (name, (factor, channels)), act in zip(
+            FACTORS.items(), itertools.cycle([nn.ReLU6, nn.ReLU])
+        )
+    },
+    **{
+        f"multiplies-stacked-{channels}": Case(
+            pair((24, channels, 1, nn.ReLU6), (channels, factor, 1, nn.Identity)),
+            24,
+            f"{MULTIPLIES} dense_dgrad.stacked reduce_wgrad",
+            route="stored",
+            batch=8,
+        )
+        for channels, factor in ((32, 16), (144, 24), (24, 40))
+    },
+    "multiplies-joined": Case(
+        lambda: stages(2), 136, f"{JOINS} {SUBSAMPLED} {MULTIPLIES}", "add", route="gram"
+    ),
+    "multiplies-not": Case(
+        pair((136, 200, 1, nn.ReLU), (200, 40, 1, nn.ReLU)), 136, MASKS, MULTIPLIES, route="gram"
+    ),
     "join": Case(lambda: bottleneck(136, 24, act=nn.SiLU), 136, JOINS, "add", route="gram"),
     "join-3x3": Case(lambda: basic(72, nn.SiLU), 72, JOINS, "add", route="stored"),
     "join-mask": Case(lambda: stages(1), 136, f"{JOINS} {MASKS}", "add", route="gram"),
@@ -251,7 +297,7 @@ HOPPER_CASES = {
             bottleneck(256, 64, kernel=3), bottleneck(256, 128, 512, stride=2, kernel=3)
         ),
         256,
-        f"{SUMS} {SUBSAMPLED} {MASKS}",
+        f"{SUMS} {SUBSAMPLED} {MASKS} {MULTIPLIES}",
         "add scatter",
     ),
     "remade-gram": Case(
@@ -395,12 +441,19 @@ INFERENCE_CASES = {
 MMA_CASES = {
     f"{name}-mma": replace(case, gpu=SMALL_AMPERE)
     for name, case in (HOPPER_CASES | INFERENCE_CASES).items()
-    if case.route and not name.startswith("finished")
+    if case.route
+    and not name.startswith("finished")
+    and not name.endswith(("-two", "-full", "stacked-24", "stacked-144"))
 }
 TF32_CASES = {
     f"{name}-tf32": replace(case, tf32=True)
     for name, case in MMA_CASES.items()
-    if not name.startswith(("remade-alone", "stacked-odd", "stacked-join"))
+    if not name.startswith(("remade-alone", "stacked-odd", "stacked-join", "multiplies"))
+}
+HOPPER_TF32_CASES = {
+    f"{name}-hopper": replace(case, gpu=SMALL_HOPPER)
+    for name, case in TF32_CASES.items()
+    if not name.startswith("stacked-pending")
 }
 # Alone, its last layer would take squares, which add up more than 64 channels in another order.
 DEEP_PROJECTION = Case(lambda: projected(40, 72, 136, nn.SiLU, 2, 3), 40, SHORTCUT, route="folded")

@@ -79,13 +79,13 @@ GROUPED_STORED = Route("stored", family="grouped")
 GROUPED_ROUTES = [GROUPED_FOLDED, GROUPED_STORED]
 
 
-def dense_loops(*dtypes):
+def dense_loops(*dtypes, on_mma_sync=True):
     """Runs a test on each main loop of the dense family, with each `dtype` that it takes."""
     loops = [
         pytest.param((dtype, wgmma), id=f"{dtype}{'' if wgmma else '-mma'}", marks=marks)
         for dtype in dtypes or (torch.float32, torch.float16, torch.bfloat16)
         for wgmma, marks in ((True, pytest.mark.hopper), (False, ()))
-        if dtype != torch.float32 or not wgmma
+        if wgmma or on_mma_sync
     ]
     return pytest.mark.parametrize("dtype", loops, indirect=True)
 

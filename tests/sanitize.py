@@ -11,7 +11,15 @@ from fused_conv_bn.fusion._squeeze_excite import Recipe
 from tests import between, edges, regions
 from tests.layers import DTYPES, HALF_DTYPES, Layer, fused, half_layer, leaves
 from tests.models import excite_alone, pool_alone
-from tests.routes import CORRELATED, GROUPED_ROUTES, LIBRARY, THIN_ROUTES, WIDE_ROUTES
+from tests.routes import (
+    CORRELATED,
+    DENSE_STORED,
+    GROUPED_ROUTES,
+    LIBRARY,
+    STORED,
+    THIN_ROUTES,
+    WIDE_ROUTES,
+)
 
 THIN = [
     dict(size=(2, 3, 21, 37), out_channels=40, kernel=(7, 7), stride=2, padding=3),
@@ -115,6 +123,18 @@ def run_across_layers(with_dense):
             net = setting.placed(case.build().train(call is regions.step))
             with case.planned():
                 call(regions.fused_anew(net), setting.placed(torch.randn(2, *case.size[1:])))
+    setting = regions.Setting(torch.bfloat16, channels_last=True)
+    for case in edges.STEM_CASES.values() if with_dense else ():
+        with case.planned():
+            net, input = map(setting.placed, (case.build(), torch.randn(2, *case.size[1:])))
+            regions.fused_anew(net)(input).sum().backward()
+
+
+def run_tf32_wgrads():
+    dense = dict(size=(3, 72, 14, 13), out_channels=40, layout="nhwc", stride=2, padding=1)
+    with regions.cudnn_set(allow_tf32=True):
+        for options, route in ((THIN[0], STORED), (STEMS[1], STORED), (dense, DENSE_STORED)):
+            run(Layer(**options, requires_grad=("weight",)), route)
 
 
 def run_concatenations(with_dense):
@@ -145,6 +165,7 @@ def main():
         run_16_bit_kernels(dtype, wide_routes)
     for dtype in DTYPES:
         run_between_layers(dtype)
+    run_tf32_wgrads()
     run_regions(with_dense=not skipped)
     run_across_layers(with_dense=not skipped)
     run_concatenations(with_dense=not skipped)

@@ -8,7 +8,7 @@ import fused_conv_bn
 from fused_conv_bn._runtime import gate
 from fused_conv_bn._runtime.program import BACKWARD, FORWARD
 from tests import oracle, routes
-from tests.layers import ACTIVATIONS, HALF_DTYPES, fused, half_layer, in_float64
+from tests.layers import ACTIVATIONS, fused, half_layer, in_float64
 from tests.models import programs_run
 from tests.regions import Setting, Sum, Twins, cudnn_set, unit
 from tests.routes import DENSE_FOLDED, DENSE_STORED
@@ -16,6 +16,7 @@ from tests.routes import DENSE_FOLDED, DENSE_STORED
 pytestmark = pytest.mark.gpu
 both_routes = routes.parametrize(DENSE_FOLDED, DENSE_STORED)
 dtypes = routes.dense_loops()
+on_wgmma = routes.dense_loops(on_mma_sync=False)
 
 SHAPES = {
     "less_than_a_box": dict(size=(2, 24, 3, 5), out_channels=8, kernel=(1, 1)),
@@ -49,14 +50,15 @@ SQUARES = {
     "dilated": dict(size=(40, 64, 40, 48), out_channels=64, padding=(3, 2), dilation=(3, 2)),
     "row": dict(size=(40, 64, 32, 48), out_channels=64, kernel=(1, 7), padding=(0, 3)),
     "column": dict(size=(40, 64, 48, 32), out_channels=64, kernel=(7, 1), padding=(3, 0)),
+    "held_with_many_halos": dict(size=(40, 200, 32, 48), out_channels=64, kernel=(1, 3)),
+    "held_with_two_halos": dict(size=(40, 128, 32, 48), out_channels=24, kernel=(3, 1)),
     "five": dict(size=(40, 48, 40, 40), out_channels=64, kernel=(5, 5), padding=2),
     "nine": dict(size=(40, 48, 24, 24), out_channels=64, kernel=(9, 9), padding=4),
 }
 
 
-@pytest.mark.hopper
 @both_routes
-@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@on_wgmma
 @pytest.mark.parametrize("residual", [None, "before"])
 @pytest.mark.parametrize("shape", SQUARES)
 def test_squares_load_their_halo_once(way, shape, residual, dtype):
@@ -99,9 +101,8 @@ def tiles_of(programs, name):
     return {dict(step.tiles).get(name) for step in steps} - {None}
 
 
-@pytest.mark.hopper
 @both_routes
-@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@on_wgmma
 @pytest.mark.parametrize(
     "options, split_k",
     [
@@ -125,6 +126,18 @@ def test_tf32_operands_are_rounded_and_the_rest_is_float32(dtype):
     exact = oracle.formulas(in_float64(oracle.with_tf32_operands(arguments))).output
     with DENSE_FOLDED.forced(training=False):
         assert (fused(arguments) - exact).norm() < 4e-6 * exact.norm()
+
+
+@pytest.mark.hopper
+@routes.dense_loops(torch.float32)
+def test_on_hopper_both_loops_round_a_tie_to_even_as_the_gram_routes_algebra_does(dtype):
+    arguments = half_layer(DENSE_FOLDED, **SHAPES["whole_boxes"], dtype=dtype).arguments("cuda")
+    even = dict(arguments)
+    for name in oracle.OPERANDS:
+        bits = arguments[name].view(torch.int32).bitwise_and_(-0x2000).bitwise_or_(0x1000)
+        even[name] = (bits + (bits >> 1 & 0x1000) & -0x2000).view(torch.float32)
+    with DENSE_FOLDED.forced(training=False):
+        assert torch.equal(fused(arguments), fused(even))
 
 
 @pytest.mark.parametrize("switch", ["allow_tf32", "enabled"])

@@ -12,6 +12,7 @@ from tests.edges import (
     DEEP_PROJECTION,
     EXPANSION_CASES,
     HOPPER_CASES,
+    HOPPER_TF32_CASES,
     INFERENCE_CASES,
     MMA_CASES,
     ORACLE_CASES,
@@ -41,12 +42,13 @@ HALF = Setting(torch.float16, channels_last=True, kinks=True)
 BFLOAT = Setting(torch.bfloat16, channels_last=True, kinks=True)
 TF32 = Setting(channels_last=True, kinks=True, tf32=True)
 FIRST_LAYERS = POOL_CASES | STEM_CASES
-PLANNED = CASES | FIRST_LAYERS | EXPANSION_CASES | MMA_CASES | TF32_CASES
+PLANNED = CASES | FIRST_LAYERS | EXPANSION_CASES | MMA_CASES | TF32_CASES | HOPPER_TF32_CASES
 OTHERS = [Setting(kinks=True), Setting(channels_last=True, kinks=True)]
 ONE_OF_EACH = [
     "sums-SiLU",
     "sums-gram",
     "pending-half_empty-ReLU6",
+    "multiplies-input-odd",
     "subsampled-2",
     "depthwise-ReLU6-3-2",
     "gates-SiLU-3-1",
@@ -142,6 +144,17 @@ def test_on_mma_sync_it_is_as_accurate_and_that_of_its_layers_alone(name):
     assert torch.equal(*fused["outputs"], *alone["outputs"])
     if scenario is step:
         assert_only_roundings_differ(fused, alone, setting.precision, same_bits=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", HOPPER_TF32_CASES)
+def test_in_tf32_on_wgmma_it_is_as_accurate(name):
+    case = HOPPER_TF32_CASES[name]
+    scenario = infer if case.route == "folded" else step
+    net = with_odd_weights(case.build()).train(scenario is step)
+    with case.planned():
+        case.assert_features(Twins(TF32, net, case.size).check_next(scenario))
 
 
 def steps_with_and_without(case, setting, net, input, step=step):
@@ -286,7 +299,9 @@ def test_a_gradient_that_is_not_finite_reaches_the_parameters(case, setting, val
         assert are_finite(fused_anew(copy.deepcopy(plain))) == are_finite(plain)
 
 
-@pytest.mark.parametrize("case, setting", on_gpu(["pending-half_empty-ReLU"], [HALF]))
+@pytest.mark.parametrize(
+    "case, setting", on_gpu(["pending-half_empty-ReLU", "pending-one_box-ReLU"], [HALF])
+)
 def test_what_lies_past_a_pending_tensor_is_not_activated(case, setting):
     """A y of zero would be an infinite float16 here."""
     net = case.build().eval()

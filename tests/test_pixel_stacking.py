@@ -3,6 +3,7 @@
 from unittest import mock
 
 import pytest
+import torch
 from torch import nn
 
 from fused_conv_bn._runtime import gate
@@ -58,7 +59,8 @@ def test_stored(channels, batch, dtype, small_gpu):
     layer = half_layer(DENSE_STORED, **geometry, activation=nn.ReLU(), dtype=dtype)
     with programs_run() as programs:
         oracle.check(layer, DENSE_STORED)
-    assert "store" in stacked_steps(programs[0])
+    memory_is_the_limit = channels == (32, 16) and dtype == torch.float32 and gate.allow_wgmma
+    assert ("store" in stacked_steps(programs[0])) != memory_is_the_limit
 
 
 @pytest.mark.gpu
@@ -70,14 +72,16 @@ def test_the_gram_routes_dgrad_with_and_without_its_remainder(channels, dtype, s
         oracle.check(layer, GRAM)
         ours, theirs = errors_under_cancellation(layer, 10, 0.7)["input"]
     assert ours < 2 * theirs
-    assert all("dense_dgrad" in stacked_steps(program) for program in programs)
+    memory_is_the_limit = channels[0] > 8 and dtype == torch.float32 and gate.allow_wgmma
+    assert all(("dense_dgrad" in stacked_steps(each)) != memory_is_the_limit for each in programs)
 
 
 @pytest.mark.gpu
 @dense_loops()
 def test_a_large_mean_costs_the_variance_nothing(dtype, small_gpu):
     with programs_run() as programs:
-        layer = half_layer(DENSE_STORED, **NARROW, dtype=dtype)
+        narrower = dict(NARROW, size=(76, 24, 57, 55), out_channels=8)
+        layer = half_layer(DENSE_STORED, **narrower, dtype=dtype)
         oracle.check_variance_at_a_large_mean(layer, DENSE_STORED)
     assert "store" in stacked_steps(programs[0])
 
@@ -89,7 +93,7 @@ def test_a_large_mean_costs_the_variance_nothing(dtype, small_gpu):
     [
         dict(out_channels=16),
         dict(out_channels=24, residual="before"),
-        dict(out_channels=32, activation=nn.SiLU()),
+        dict(out_channels=16, activation=nn.SiLU()),
         dict(out_channels=8, activation=nn.ReLU(), residual="after", requires_grad=()),
     ],
     ids=str,

@@ -203,10 +203,12 @@ def test_groups_are_padded_to_the_next_power_of_two(width, padded):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @given(st.integers(1, 3000), st.integers(3, 300), st.integers(1, 3000), st.sampled_from([1, 3]))
-def test_dense_tiles_fit_and_cover_the_output(batch, in_vectors, out_vectors, kernel):
-    layer = Layer((batch, 8 * in_vectors, 9, 7), 8 * out_vectors, (kernel, kernel), **HALF)
-    tiling = tiles(plan(layer, forced="stored"), "store")
+def test_dense_tiles_fit_and_cover_the_output(dtype, batch, in_vectors, out_vectors, kernel):
+    size = batch, 8 * in_vectors, 9, 7
+    layer = Layer(size, 8 * out_vectors, (kernel, kernel), dtype=dtype, layout="nhwc")
+    tiling = tiles(plan(layer, forced="stored", tf32=True), "store")
     pixel_boxes = math.ceil(batch * (10 - kernel) * (8 - kernel) / (64 * max(tiling["stacked"], 1)))
     pixel_boxes = batch if tiling["squares"] else pixel_boxes  # An image is less than a square.
     assert tiling["tiles"] * tiling["tile_n"] + tiling["longer_tiles"] == pixel_boxes

@@ -109,9 +109,11 @@ void add_dense_gradients(LayerDraft& draft, BufferId grad_y, const Pending* pend
   const DeviceFacts& device = draft.device();
   const bool are_together = takes_wgmma(facts.dtype, device);
   const auto conv = facts.input_needs_grad ? describe_dense_dgrad(facts) : std::nullopt;
-  const auto dgrad = conv ? std::optional(DenseDgrad(draft, *conv)) : std::nullopt;
+  auto dgrad = conv ? std::optional(DenseDgrad(draft, *conv)) : std::nullopt;
 
   auto wgrad = plan_matmul_wgrad(facts, pending, device);
+  if (pending && dgrad && dgrad->take_wgrad(draft, wgrad->cycles))
+    return dgrad->add_to(draft, {{{grad_y, draft.weight}}});
   double limit = library_wgrad_cycles(facts, device);
   if (wgrad && dgrad && are_together) {
     const DenseWork plain{DenseWork::kStore, false, false, /*is_dgrad=*/true};

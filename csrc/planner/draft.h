@@ -94,6 +94,7 @@ class Draft {
     ValueId value = kAbsent;
     std::optional<Join> join;
     bool reduces = false, derives = false;  // As a Reduction, and as a PreActivation, ask.
+    ProductPartials multiplied;             // As the Reduction's Product asks.
     Share subsampled;          // Its own share, before a step spreads it over all pixels.
     BufferId gates = kAbsent;  // That the writer's Gating must apply to its share.
   } input_work;

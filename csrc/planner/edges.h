@@ -48,6 +48,22 @@ struct Shortcut {
   double saved_cycles;
 };
 
+// Partial sums of a product over the pixels, in a DenseWgrad's layout.
+struct ProductPartials {
+  BufferId buffer = kAbsent;
+  int32_t count;
+};
+using StepForPartials = std::function<Step(const ProductPartials&)>;
+
+// Backward: the writer's first step would multiply the masked gradient by a narrow matrix. The
+// kernel that masks it may do that too. `with` then makes the second step again, for its partials.
+struct Product {
+  BufferId factor;
+  int32_t channels;
+  double saved_cycles;
+  StepForPartials with;
+};
+
 // Backward: the kernel that completes the value's gradient begins the writer's backward. It applies
 // the mask, or else gathers and finishes the sums.
 struct Reduction {
@@ -57,6 +73,7 @@ struct Reduction {
   std::optional<BackwardOperands> sums;     // They lack the partials.
   std::vector<Step> instead;                // Of the first step of the writer's backward.
   BufferId masked = kAbsent;                // That step's result, which the gradient then is.
+  std::optional<Product> product;
 };
 
 // What some of a value's readers add to its gradient.

@@ -19,6 +19,7 @@ struct Total {
   Share subsampled;  // The sum again, while it is one such share.
   bool is_reduced = false, is_derived = false;
   BufferId gates = kAbsent;
+  ProductPartials multiplied;
 };
 
 class Gradients {
@@ -53,6 +54,7 @@ class Gradients {
     if (work.value == kAbsent) return;
     Total& total = totals_[work.value];
     total.is_reduced = work.reduces, total.is_derived = work.derives, total.gates = work.gates;
+    total.multiplied = work.multiplied;
     if (total.unadded == kAbsent && total.terms.empty()) total.subsampled = work.subsampled;
   }
 
@@ -94,7 +96,12 @@ class Gradients {
     }
     if (!total.is_reduced) return;
     const Reduction& reduction = *draft.reduction;
-    steps.insert(steps.erase(steps.begin()), reduction.instead.begin(), reduction.instead.end());
+    steps.erase(steps.begin());
+    if (total.multiplied.buffer == kAbsent) {
+      steps.insert(steps.begin(), reduction.instead.begin(), reduction.instead.end());
+    } else {
+      steps.front() = reduction.product->with(total.multiplied);
+    }
     if (reduction.masked != kAbsent) program_.buffers[reduction.masked].same_as = sum;
   }
 

@@ -131,13 +131,18 @@ class GramDraft : public LayerDraft {
   }
 
   // A gradient that comes masked is g already.
-  void offer_mask(BufferId g, BufferId partials) {
+  void offer_mask(BufferId g, BufferId partials, const StepForPartials& finish) {
     const LayerFacts& facts = site.facts;
     // A residual that is added afterwards needs the gradient as it came.
     if (facts.has_residual && facts.residual_after_activation) return;
     reduction = {memory_cycles(facts.output_bytes(), device()), mask(), facts.activation};
     reduction->instead = {product(grad_output, kAbsent, kAbsent, partials)};
     reduction->masked = g;
+    const DenseWgrad& wgrad = gram_.wgrad.conv;
+    if (!wgrad.right.is_matrix) return;
+    const auto plain =
+        plan_dense_wgrad(facts.dtype, wgrad.left, wgrad.right, LeftOperand::kPlain, device());
+    reduction->product = {input, wgrad.right.channels, plain.cycles, finish};
   }
 
   // The reader finds the mask in the output, so backward need not convolve again for it.
@@ -157,6 +162,24 @@ class GramDraft : public LayerDraft {
                       g};
   }
 
+  // From g^T X to the parameters' gradients.
+  StepForPartials wgrad_step(const BackwardOperands& backward, BufferId g, BufferId coefficients) {
+    const GradientOperands gradients = weight_gradient(0, false);
+    return [=, algebra = algebra_,
+            planned = gram_.wgrad.conv](const ProductPartials& partials) -> Step {
+      DenseWgrad wgrad = planned;
+      wgrad.split_k = partials.count;
+      return {"gram_wgrad", 0, backward.reads() + algebra.buffers() + Buffers{partials.buffer, g},
+              backward.writes() + Buffers{gradients.weight.buffer, coefficients},
+              [=](const Frame& frame) {
+                launch_gram_wgrad(frame.stream, algebra.at(frame), wgrad,
+                                  frame.at<float>(partials.buffer), frame.at(g), backward.at(frame),
+                                  gradients.weight.at(frame),
+                                  frame.at<GramCoefficients>(coefficients));
+              }};
+    };
+  }
+
   void add_backward() {
     BackwardOperands backward = start_backward(kAbsent);
     backward.corrections = kAbsent;
@@ -174,23 +197,14 @@ class GramDraft : public LayerDraft {
     const BufferId partials = room_for_product();
     add(kBackward,
         masks ? product(grad_output, mask(), g, partials) : product(g, kAbsent, kAbsent, partials));
+    const BufferId coefficients = bytes("coefficients", out_ * sizeof(GramCoefficients));
+    const auto finish =
+        wgrad_step(with_vector_gradients(backward), wants_dgrad ? g : kAbsent, coefficients);
+    add(kBackward, finish({partials, gram_.wgrad.conv.split_k}));
     if (masks) {
       add(kUnmask, product(unmasked, mask(), unmasked, room_for_product()));
-      offer_mask(g, partials);
+      offer_mask(g, partials, finish);
     }
-
-    backward = with_vector_gradients(backward);
-    const GradientOperands gradients = weight_gradient(0, false);
-    const BufferId coefficients = bytes("coefficients", out_ * sizeof(GramCoefficients));
-    const BufferId read = wants_dgrad ? g : kAbsent;
-    add(kBackward,
-        {"gram_wgrad", 0, backward.reads() + algebra_.buffers() + Buffers{partials, read},
-         backward.writes() + Buffers{gradients.weight.buffer, coefficients},
-         [=, algebra = algebra_, wgrad = gram_.wgrad.conv](const Frame& frame) {
-           launch_gram_wgrad(frame.stream, algebra.at(frame), wgrad, frame.at<float>(partials),
-                             frame.at(read), backward.at(frame), gradients.weight.at(frame),
-                             frame.at<GramCoefficients>(coefficients));
-         }});
     if (wants_dgrad) add_dgrad(g, coefficients);
   }
 

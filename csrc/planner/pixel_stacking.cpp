@@ -28,6 +28,9 @@ DenseConv stack_pixels(const LayerDraft& draft, const DenseConv& conv, const Den
   constexpr double kLeastGain = 1.05;  // Below that, the estimates cannot tell.
   Choice<DenseConv> best{conv, plan_dense(conv, work, draft.device()).cycles};
   for (auto wider = doubled(conv); wider; wider = doubled(*wider)) {
+    if (work.factor_channels &&
+        !takes_factor(conv.dtype, wider->stack * work.factor_channels, draft.device()))
+      break;
     const double cycles =
         kLeastGain * plan_dense(*wider, work, draft.device()).cycles + kSmallKernelCycles;
     if (cycles < best.cycles) best = {*wider, cycles};

@@ -85,7 +85,7 @@ struct HaloWgrad {
 
 // conv_wgrad.cu
 void launch_halo_wgrad(const Stream& stream, const HaloWgrad& wgrad, const void* left,
-                       const void* right, ConvGradients gradients);
+                       const void* right, const ConvGradients& gradients);
 
 // What a dgrad does to its product, in this order. Each pointer may be null.
 struct DgradEpilogue {
@@ -100,6 +100,8 @@ struct DgradEpilogue {
   Normalization norm;
   void* partials;
   int32_t gap;  // Of the addend or of y, as in Patches.
+  // Multiplies the masked gradient, or else the value that y and `norm` give, which must clamp.
+  DenseFactor factor;
 };
 
 // conv_dgrad.cu

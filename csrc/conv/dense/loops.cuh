@@ -9,13 +9,12 @@ namespace fcb {
 // Calls `function` with a null pointer to the loop.
 template <DenseMode kMode, class Function>
 void with_dense_loop(const DenseConv& conv, Function function) {
-  if (conv.tiling.wgmma) {
-    return with_16_bit_type(conv.dtype, [&](auto element) {
-      function(static_cast<wgmma::Loop<decltype(element), kMode>*>(nullptr));
-    });
-  }
   with_type(conv.dtype, [&](auto element) {
-    function(static_cast<mma::Loop<decltype(element), kMode>*>(nullptr));
+    using T = decltype(element);
+    if constexpr (!kIsFloat32<T> || kMode != DenseMode::kPendingFprop) {
+      if (conv.tiling.wgmma) return function(static_cast<wgmma::Loop<T, kMode>*>(nullptr));
+    }
+    function(static_cast<mma::Loop<T, kMode>*>(nullptr));
   });
 }
 

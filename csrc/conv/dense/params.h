@@ -9,6 +9,13 @@ namespace fcb {
 // A box is 64 pixels, or filters, of 64 channels. In 16 bits it fills one panel of shared memory.
 constexpr int kBoxSize = 64;
 constexpr int kBoxBytes = kBoxSize * kBoxSize * 2, kPanelBytes = kBoxBytes;
+constexpr int kRowBytes = kPanelBytes / kBoxSize;  // Of a panel on wgmma.
+
+// TMA is slow on a row that it must fill up with zeros. So a narrow tensor's
+// rows are loaded short: they keep their pitch in shared memory, and the rest stays as it was.
+FCB_HOST_DEVICE constexpr int loaded_bytes(int channels, int element_bytes, int pitch = kRowBytes) {
+  return channels < pitch / element_bytes ? channels * element_bytes : pitch;
+}
 
 // The most that the loops on mma.sync have. Their sums fill half of a thread's registers.
 constexpr int kMmaTileN = 2, kMmaStages = 4, kMmaBlocksPerSm = 2;
@@ -37,7 +44,10 @@ struct Patches {
   FCB_HOST_DEVICE int32_t pixel_boxes() const { return ceil_div(pixels(), kBoxSize); }
   FCB_HOST_DEVICE int32_t channel_boxes() const { return ceil_div(channels, kBoxSize); }
   FCB_HOST_DEVICE int32_t taps() const { return height.kernel * width.kernel; }
-  FCB_HOST_DEVICE int32_t steps() const { return taps() * channel_boxes(); }
+  // On wgmma, for elements of so many bytes.
+  FCB_HOST_DEVICE int32_t steps(int32_t bytes) const {
+    return taps() * ceil_div(channels, kRowBytes / bytes);
+  }
 
   static Patches matrix(int32_t pixels, int32_t channels) { return {pixels, channels}; }
 };
@@ -93,7 +103,7 @@ constexpr int kBoxMaskBytes = kBoxSize * kBoxSize / 8;
 // other. Their input is loaded once, with the halo that the filter adds, and not for each tap.
 // Squares are numbered down each strip of the image, and so are the tiles' places.
 struct Squares {
-  static constexpr int kSide = 8, kHalos = 2;
+  static constexpr int kSide = 8;
 
   int32_t halo_bytes = 0;  // Zero where pixel boxes are runs of pixels.
   int32_t halo_width, halo_height;
@@ -111,6 +121,9 @@ struct DenseTiling {
   static constexpr int kMaxStages = 12;
   static constexpr int kMaxBuffers = 8;
   static constexpr int kMaxSplitK = 4;
+  static constexpr int kSideSlots = 2;  // Of the ring beside the stages, for halos or a factor.
+  // With a factor: its boxes of channels, and a warpgroup's of pixels. They share the registers.
+  static constexpr int kMaxFactorBoxes = 2, kMaxOwnBoxesWithFactor = 2;
 
   bool wgmma;         // Which main loop it is for.
   bool is_backwards;  // It goes through the pixels from the last to the first.
@@ -126,23 +139,30 @@ struct DenseTiling {
   Squares squares;
   int32_t steps;        // Of a tile's product.
   int32_t split_k = 1;  // The blocks that share them. If several do, they have one box in all.
-  bool is_shallow;      // No input has more than half a box of channels.
-  bool keeps_weights;   // Each stage always gets the same weights, so they are loaded once.
-  int32_t buffers;      // Of each warpgroup, for its output.
-  int32_t mask_bytes;   // That come with each buffer.
-  int32_t table_bytes;  // For a pending input.
+  bool is_shallow;      // No input has more than half a row of channels.
+  bool clears_inputs;   // The product reaches past the end of a short row.
+  int32_t input_row_bytes[2];  // That are loaded, for each term.
+  bool keeps_weights;          // Each stage always gets the same weights, so they are loaded once.
+  bool takes_turns;  // With squares. A tile of several halos needs both warpgroups to free a slot.
+  int32_t buffers;   // Of each warpgroup, for its output.
+  int32_t buffer_bytes;
+  int32_t mask_bytes;    // That come with each buffer.
+  int32_t table_bytes;   // For a pending input.
+  int32_t factor_boxes;  // Of channels.
+  int32_t side_bytes;    // A tile's halo, or its pixels of the factor.
 
   FCB_HOST_DEVICE int32_t split_bytes() const { return (split_k - 1) * 2 * kBoxBytes; }
   int32_t partials() const { return wgmma ? grid_n * (2 / tile_m) : grid_n; }
   int32_t shared_bytes() const {
-    return wgmma * kBarrierBytes + stages * stage_bytes + 2 * buffers * (kBoxBytes + mask_bytes) +
-           Squares::kHalos * squares.halo_bytes + split_bytes() + table_bytes;
+    return wgmma * kBarrierBytes + stages * stage_bytes +
+           2 * buffers * (buffer_bytes + mask_bytes) + kSideSlots * side_bytes + split_bytes() +
+           table_bytes;
   }
 };
 
 // One or two convolutions, which a dgrad adds up. Weights are [out_channels][taps][in_channels],
 // and dense. A dgrad reads its layer's weights as they are, so there the two kinds of channels
-// change places.
+// change places. But see needs_turned_weights.
 struct DenseConv {
   struct Term {
     Patches patches;
@@ -168,8 +188,18 @@ struct DenseConv {
     const uint32_t* is_wanted;
   } remainder;
 
+  // wgmma cannot transpose TF32, so such a dgrad's weights must be laid out as a fprop's are.
+  bool needs_turned_weights() const { return tiling.wgmma && dtype == DType::kFloat32; }
+
   // For each of the layer's own channels.
   int32_t partials() const { return stack * tiling.partials(); }
+};
+
+// A matrix with a row for each of a dgrad's pixels. conv/dense/factor.cuh multiplies by it.
+struct DenseFactor {
+  const void* data = nullptr;
+  int32_t channels = 0, gap = 0;
+  float* partials = nullptr;  // As a DenseWgrad's, with a split_k of tiling.partials().
 };
 
 struct DenseResidual {

@@ -22,9 +22,10 @@ namespace fcb {
 
 enum class DenseMode {
   kFprop,
-  kPendingFprop,  // A Normalization is first applied to each box of the input.
-  kWithShortcut,  // The first term is a product of its own, which makes the addend.
-  kDgrad,         // The weights are transposed, and their taps reversed.
+  kPendingFprop,     // A Normalization is first applied to each box of the input.
+  kWithShortcut,     // The first term is a product of its own, which makes the addend.
+  kDgrad,            // The weights are transposed, and their taps reversed.
+  kDgradWithFactor,  // In 16 bits. Each box can be multiplied by the factor's rows for its pixels.
 };
 
 struct DenseAddend {
@@ -39,6 +40,7 @@ struct DenseParams {
   DenseAddend addend;
   Normalization pending;
   uint32_t* mask = nullptr;  // Of the output, which box.write_mask fills.
+  DenseFactor factor;
 };
 
 // A range of pixel boxes.

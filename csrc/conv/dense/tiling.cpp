@@ -80,8 +80,8 @@ std::optional<DenseConv> describe_dense_dgrad(const LayerFacts& layer) {
 }
 
 Choice<DenseConv> plan_dense(DenseConv conv, const DenseWork& work, const DeviceFacts& device) {
-  return takes_wgmma(conv.dtype, device) ? wgmma::plan(conv, work, device)
-                                         : mma::plan(conv, work, device);
+  const bool on_wgmma = work.has_pending_input ? takes_wgmma(conv.dtype, device) : device.wgmma;
+  return on_wgmma ? wgmma::plan(conv, work, device) : mma::plan(conv, work, device);
 }
 
 Choice<DenseWgrad> plan_dense_wgrad(DType dtype, const Patches& left, const Patches& right,
@@ -141,8 +141,8 @@ Choice<DenseWgrad> split_pixels(DenseWgrad wgrad, LeftOperand operand, int block
   const double channels = right.channels + left_passes * left.channels;
   const double memory =
       1.14 * memory_cycles(channels * left.pixels() * element_bytes(wgrad.dtype), device);
-  const double merge = 3.5 * memory_cycles(wgrad.partial_bytes(), device);
-  return {wgrad, soft_maximum(compute, memory) + merge + 2 * kSmallKernelCycles};
+  return {wgrad, kSmallKernelCycles + soft_maximum(compute, memory) +
+                     reducing_cycles(wgrad.partial_bytes(), device)};
 }
 
 }  // namespace fcb

@@ -12,7 +12,7 @@ namespace fcb {
 // Why the dense kernels cannot serve the convolution, or null if they may.
 const char* dense_obstacle(const LayerFacts& layer);
 
-// Otherwise they run on mma.sync.
+// Whether all of them run on wgmma. In TF32 that serves neither a wgrad nor a pending input.
 bool takes_wgmma(DType dtype, const DeviceFacts& device);
 
 // The layer's convolution, with no tiling yet.
@@ -26,7 +26,14 @@ std::optional<DenseConv> describe_dense_dgrad(const LayerFacts& layer);
 struct DenseWork {
   enum Epilogue { kPlain, kWithAddend, kWithShortcut, kStore } epilogue = kPlain;
   bool has_mask = false, has_pending_input = false, is_dgrad = false;
+  int32_t factor_channels = 0;  // For each of the layer's own pixels. See takes_factor.
 };
+
+// Whether a dgrad's epilogue can multiply by a factor of so many channels.
+inline bool takes_factor(DType dtype, int32_t channels, const DeviceFacts& device) {
+  return dtype != DType::kFloat32 &&
+         channels <= (device.wgmma ? DenseTiling::kMaxFactorBoxes : 1) * kBoxSize;
+}
 
 Choice<DenseConv> plan_dense(DenseConv conv, const DenseWork& work, const DeviceFacts& device);
 
@@ -35,6 +42,11 @@ enum class LeftOperand { kPlain, kMaskedAndStored, kCentered, kPending };
 
 Choice<DenseWgrad> plan_dense_wgrad(DType dtype, const Patches& left, const Patches& right,
                                     LeftOperand operand, const DeviceFacts& device);
+
+// Of writing a wgrad's partials and adding them up.
+inline double reducing_cycles(int64_t partial_bytes, const DeviceFacts& device) {
+  return 3.5 * memory_cycles(partial_bytes, device) + kSmallKernelCycles;
+}
 
 // Whether a 1x1 layer has too many channels for the kernels that add up a wgrad's partials.
 inline bool too_wide_for_wgrad(const ConvShape& shape) {

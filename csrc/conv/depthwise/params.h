@@ -137,8 +137,4 @@ void launch_depthwise_dgrad_wgrad(const Stream& stream, const DepthwiseConv& con
                                   const Backward& backward, const ConvGradients& gradients,
                                   Activation of_input);
 
-// conv_wgrad.cu: adds up the partials that the kernel above leaves in gradients.workspace.
-void launch_reduce_depthwise_wgrad(const Stream& stream, const DepthwiseConv& conv,
-                                   const ConvGradients& gradients);
-
 }  // namespace fcb

@@ -10,10 +10,13 @@ namespace fcb::mma {
 // What the copies and the products agree on.
 template <class T, DenseMode kMode>
 struct Schedule {
-  static constexpr bool kIsDgrad = kMode == DenseMode::kDgrad;
+  static constexpr bool kHasFactor = kMode == DenseMode::kDgradWithFactor;
+  static constexpr bool kIsDgrad = kMode == DenseMode::kDgrad || kHasFactor;
   static constexpr bool kHasShortcut = kMode == DenseMode::kWithShortcut;
-  // A shortcut's sums take the registers of the second box of pixels.
-  static constexpr int kTileN = kHasShortcut ? 1 : kMmaTileN;
+  // A shortcut's sums, or a factor's, take the registers of the second box of pixels. The factor
+  // takes its panel too.
+  static constexpr int kFactorPanel = 1;
+  static constexpr int kTileN = kHasShortcut || kHasFactor ? 1 : kMmaTileN;
   static constexpr int kStepBoxes = kIsFloat32<T> ? 1 : kTileN;  // Of pixels, in an output's step.
   static constexpr int kStepPanels = kStepBoxes * Lines<T>::kOfRow;  // For each box of channels.
 
@@ -61,6 +64,7 @@ class Feeder {
       if (term_ == schedule_.terms) return;
     } else {
       if (index_ >= schedule_.tiling.tiles) return;
+      if constexpr (Schedule::kHasFactor) load_factor(stage, {schedule_.tiling, index_});
       if (Schedule::kStepBoxes < Schedule::kTileN || schedule_.params.addend.data) {
         const DenseTile tile(schedule_.tiling, index_);
         load_addend(stage, (tile.pixel_box + tap_) * kBoxSize, schedule_.end_of(tile));
@@ -156,6 +160,19 @@ class Feeder {
         column.load(Lines::own_vector(stage, 2 * m + i / 4, i % 4), rows[i], m,
                     schedule_.has_vectors(m) && rows[i] >= 0);
       }
+    }
+  }
+
+  __device__ __forceinline__ void load_factor(uint32_t stage, const DenseTile& tile) const {
+    const DenseFactor& factor = schedule_.params.factor;
+    const int channel = Lines::wide_channel(fresh_thread_index());
+    const int first = tile.pixel_box * kBoxSize + Lines::wide_row(Lines::own());
+    const int rows = channel < factor.channels ? schedule_.end_of(tile) - first : 0;
+    const Column<T> column(factor.data, factor.channels + factor.gap, channel, first);
+#pragma unroll
+    for (int pass = 0; pass < 4; ++pass) {
+      const int row = pass * Lines::kPassRows;
+      column.load(Lines::own_vector(stage, Schedule::kFactorPanel, pass), row, 0, row < rows);
     }
   }
 

@@ -41,6 +41,7 @@ class Loop : Schedule<T, kMode> {
     int pixel_box, channel;
     int pixels;  // From its first to the tensor's end.
     uint32_t mask_word;
+    uint32_t stage;
 
     __device__ void read(BoxWords<T>& words) const { read_box<T>(data, words); }
     __device__ void read_share(BoxWords<T>& words) const { read(words); }
@@ -50,6 +51,25 @@ class Loop : Schedule<T, kMode> {
       params.mask[mask_index(pixel_box, channel, params.conv.out_channels) + threadIdx.x] = bits;
     }
     __device__ uint32_t held_pixels() const { return held_of_run(pixels); }
+
+    template <bool kAddsUp, class Meanwhile>
+    __device__ __forceinline__ void multiply_by_factor(PanelWords& left, BoxValues& sums,
+                                                       float (&totals)[4],
+                                                       Meanwhile meanwhile) const {
+      meanwhile();
+      const auto multiply_slabs = [&](int first) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const int slab = first + i % 2, k = i / 2;
+          const auto right =
+              Fragment<T>::template of_wide<true>(stage, Base::kFactorPanel, slab, k);
+          Fragment<T>::of_slice(left + 4 * k).multiply(right, sums + 8 * slab);
+        }
+      };
+      multiply_slabs(0);
+      if (params.factor.channels > kBoxSize / 2) multiply_slabs(2);
+      if constexpr (kAddsUp) add_up_pixels<T>(left, totals);
+    }
   };
 
   template <auto kKernel, class... Args>
@@ -101,7 +121,7 @@ class Loop : Schedule<T, kMode> {
       multiply(tile, next_stage, sums);
 #pragma unroll 1
       for (int first = 0; first < tile.pixel_boxes; first += kStepBoxes) {
-        char* const stage = shared_at(next_stage());
+        const uint32_t stage = next_stage();
         first_written = (tile.pixel_box + first) * kBoxSize, end_of_written = this->end_of(tile);
 #pragma unroll 1
         for (int m = 0; m < own_boxes_; ++m) {
@@ -111,11 +131,12 @@ class Loop : Schedule<T, kMode> {
             const uint32_t mask =
                 n == 0 ? (m == 0 ? masks[0] : masks[1]) : (m == 0 ? masks[2] : masks[3]);
             const Box box{this->params,
-                          stage + (2 * m + i) * kPanelBytes,
+                          shared_at(stage) + (2 * m + i) * kPanelBytes,
                           tile.pixel_box + n,
                           first_channel(m),
                           end_of_written - first_written - i * kBoxSize,
-                          mask};
+                          mask,
+                          stage};
             if constexpr (kHasShortcut) {
               make_addend(state, box, bring_forward(sums, m));
               __syncwarp();
@@ -136,7 +157,7 @@ class Loop : Schedule<T, kMode> {
 
   // Into the place of the first box, which is finished first. So the epilogue's code need not be
   // repeated for each.
-  template <int kLast = 3>
+  template <int kLast = Base::kHasFactor ? 1 : 3>
   __device__ __forceinline__ static BoxValues& bring_forward(Sums& sums, int box) {
     if constexpr (kLast > 0) {
       if (box < kLast) return bring_forward<kLast - 1>(sums, box);

@@ -79,4 +79,12 @@ struct Fragment {
   }
 };
 
+// Adds up a 16-bit box's pixels, by a column of ones. Values 0 and 2 get the thread's two channels.
+template <class T>
+__device__ __forceinline__ void add_up_pixels(const PanelWords& words, float (&totals)[4]) {
+  const uint32_t ones = pack_pair<T>(1, 1);
+#pragma unroll
+  for (int i = 0; i < 16; i += 4) Fragment<T>::of_slice(words + i).multiply(ones, ones, totals);
+}
+
 }  // namespace fcb::mma

@@ -34,14 +34,17 @@ double slowdown_alone(const DeviceFacts& device) { return 1 + mma_rate(device) /
 
 double estimate_cycles(const DenseConv& conv, const DenseWork& work, int blocks_per_sm,
                        const DeviceFacts& device) {
-  constexpr double kBoxPrologueCycles = 390, kStartCycles = 8000;
+  constexpr double kBoxPrologueCycles = 390, kFactorCycles = 250, kStartCycles = 8000;
   constexpr double kEpilogueCycles[] = {620, 720, 980, 620};  // Of a box, by the kind.
   const DenseTiling& tiling = conv.tiling;
   const int bytes = element_bytes(conv.dtype);
   const double pixels = conv.terms[0].patches.pixels();
   const double tiles = ceil_div(tiling.tiles, tiling.grid_n);
   const double boxes = ceil_div(conv.terms[0].patches.pixel_boxes(), tiling.grid_n);
-  double block = boxes * tiling.tile_m * kEpilogueCycles[work.epilogue], input_bytes = 0;
+  const double epilogue =
+      kEpilogueCycles[work.epilogue] + (work.factor_channels ? kFactorCycles : 0);
+  double block = boxes * tiling.tile_m * epilogue;
+  double input_bytes = bytes * pixels * conv.stack * work.factor_channels;
   for (int i = 0; i < conv.term_count; ++i) {
     const Patches& patches = conv.terms[i].patches;
     const double slices = ceil_div(patches.channels, 32 / bytes), steps = std::ceil(slices / 4);
@@ -71,7 +74,8 @@ int most_covariance_boxes(DType dtype) {
 }  // namespace
 
 Choice<DenseConv> plan(DenseConv conv, const DenseWork& work, const DeviceFacts& device) {
-  const int tile_n = work.epilogue == DenseWork::kWithShortcut ? 1 : kMmaTileN;
+  const int tile_n =
+      work.epilogue == DenseWork::kWithShortcut || work.factor_channels ? 1 : kMmaTileN;
   const int output_panels = conv.dtype == DType::kFloat32 ? 2 : tile_n;  // Of a box of channels.
   const auto with_tile_m = [&](int tile_m) -> Choice<DenseConv> {
     DenseTiling& tiling = conv.tiling = {};

@@ -125,7 +125,7 @@ class WgradLoop {
     __syncwarp();
   }
 
-  // In 16 bits the tensor cores add, by a column of ones. A gradient in float32 has two sums.
+  // A gradient in float32 has two sums.
   __device__ __forceinline__ static void add_up(const PanelWords& words, float (&totals)[4]) {
     if constexpr (kIsFloat32<T>) {
       float sums[4] = {};
@@ -138,9 +138,7 @@ class WgradLoop {
 #pragma unroll
       for (int i = 0; i < 4; ++i) totals[i] += sums[i];
     } else {
-      const uint32_t ones = pack_pair<T>(1, 1);
-#pragma unroll
-      for (int i = 0; i < 16; i += 4) Fragment<T>::of_slice(words + i).multiply(ones, ones, totals);
+      add_up_pixels<T>(words, totals);
     }
   }
 

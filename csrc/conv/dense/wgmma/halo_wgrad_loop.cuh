@@ -15,19 +15,26 @@ namespace fcb::wgmma {
 struct HaloWgradParams {
   HaloWgrad wgrad;
   float* partials;
+  int32_t loaded;  // Bytes of a stage.
   CUtensorMap left_map, right_map;
 
   HaloWgradParams(const HaloWgrad& wgrad, const void* left, const void* right, float* partials)
       : wgrad(wgrad), partials(partials) {
     const Patches& patches = wgrad.right;
+    // What a short row leaves in shared memory reaches only sums that are not written.
+    MapRow of_right;
+    of_right.pitch = 2 * wgrad.tile_channels, of_right = of_right.cut_to(patches.channels);
+    const MapRow of_left = MapRow{}.cut_to(wgrad.left_channels);
     left_map = tiled_map(
         left, {wgrad.left_channels, patches.out_width.value, wgrad.out_height, patches.batch},
-        {kBoxSize, HaloWgrad::kTileWidth, cuuint32_t(wgrad.tile_rows), 1}, wgrad.left_gap);
-    right_map =
-        tiled_map(right, {patches.channels, patches.width.size, patches.height.size, patches.batch},
-                  {cuuint32_t(wgrad.tile_channels), cuuint32_t(wgrad.halo_width),
-                   cuuint32_t(wgrad.halo_height), 1},
-                  patches.gap);
+        {of_left.channels(), HaloWgrad::kTileWidth, cuuint32_t(wgrad.tile_rows), 1}, wgrad.left_gap,
+        of_left);
+    right_map = tiled_map(
+        right, {patches.channels, patches.width.size, patches.height.size, patches.batch},
+        {of_right.channels(), cuuint32_t(wgrad.halo_width), cuuint32_t(wgrad.halo_height), 1},
+        patches.gap, of_right);
+    loaded = HaloWgrad::kTileWidth * wgrad.tile_rows * of_left.bytes +
+             wgrad.halo_width * wgrad.halo_height * of_right.bytes;
   }
 };
 
@@ -89,7 +96,7 @@ class HaloWgradLoop {
       Square corner = corner_of(index);
       Barrier& full = barriers().full[stage.slot];
       barriers().empty[stage.slot].wait(stage.phase ^ 1);
-      full.arrive_and_expect_tx(wgrad_.left_bytes() + wgrad_.halo_bytes());
+      full.arrive_and_expect_tx(params_.loaded);
       load_box(params_.left_map, corner, blockIdx.y * kBoxSize, left_at(stage.slot), full);
       corner.row -= wgrad_.right.height.padding, corner.column -= wgrad_.right.width.padding;
       load_box(params_.right_map, corner, blockIdx.x * kChannels, halo_at(stage.slot), full);

@@ -129,8 +129,28 @@ __device__ __forceinline__ void write_box(char* box, const PanelWords& words) {
   fence_async_proxy();
 }
 
+// In float32 a box is two panels here, each with half of the channels. This is the thread's channel
+// r, in a row whose last three bits are `phase`.
+__device__ __forceinline__ uint32_t* own_channel(char* row, uint32_t phase, int r) {
+  const uint32_t channel = own_box_channel(), vector = channel % 32 / 4 ^ phase;
+  return reinterpret_cast<uint32_t*>(row + channel / 32 * kPanelBytes + channel % 4 * 4 +
+                                     (vector ^ 2 * r) * kVectorBytes);
+}
+
+__device__ __forceinline__ uint32_t* own_value(char* box, int index) {
+  const uint32_t row = threadIdx.x % 4 * 2 + index % 2;
+  return own_channel(box + row * kRowBytes, row, channel_of_value(index)) +
+         index / 4 * 8 * kRowBytes / 4;
+}
+
+__device__ __forceinline__ void write_box(char* box, const BoxWords<float>& words) {
+#pragma unroll
+  for (int i = 0; i < 32; ++i) *own_value(box, i) = words[i];
+  fence_async_proxy();
+}
+
 // wgmma counts shared memory in places of 16 bytes.
-constexpr int kRowPlaces = kBoxBytes / kBoxSize / kVectorBytes;
+constexpr int kRowPlaces = kRowBytes / kVectorBytes;
 
 __device__ __forceinline__ uint32_t place_of(const void* shared) {
   return shared_address(shared) / kVectorBytes % (1 << 14);
@@ -147,7 +167,9 @@ __device__ __forceinline__ uint64_t describe_boxes(uint32_t place, uint32_t pitc
 }
 
 template <class T>
-using CuteElement = std::conditional_t<std::is_same_v<T, __half>, cute::half_t, cute::bfloat16_t>;
+using CuteElement = std::conditional_t<
+    kIsFloat32<T>, cute::tfloat32_t,
+    std::conditional_t<std::is_same_v<T, __half>, cute::half_t, cute::bfloat16_t>>;
 
 template <int kWidth>
 using ProductShape = cute::Shape<cute::_64, cute::Int<kWidth>, cute::_16>;
@@ -162,7 +184,7 @@ __device__ __forceinline__ void issue_wgmma(std::integer_sequence<int, kIndex...
 constexpr int kSixteenColumns = 2, kSixteenRows = kBoxBytes / 4 / 16;
 
 // Adds [64 rows of `left`, or columns if it is transposed] x [2 kSize rows of `right`], over 16
-// channels.
+// channels, or 8 in TF32.
 template <class T, bool kTransposed, int kSize>
 __device__ __forceinline__ void multiply_over_channels(uint64_t left, uint64_t right,
                                                        float (&sums)[kSize]) {

@@ -1,4 +1,4 @@
-// Describes 16-bit tensors to Hopper's copy engine, TMA. Every box lands in shared memory as rows
+// Describes tensors to Hopper's copy engine, TMA. Every box lands in shared memory as rows
 // of 64 or 128 bytes, under the swizzle of that size, with zeros for whatever lies outside the
 // tensor.
 #pragma once
@@ -16,53 +16,77 @@ inline void check_encoding(CUresult status) {
                            std::to_string(status));
 }
 
+// A row of a box.
+struct MapRow {
+  int32_t element_bytes = 2;
+  CUtensorMapDataType type = CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  int32_t bytes = kRowBytes, pitch = kRowBytes;
+
+  // An operand in float32 is rounded to TF32 on its way in. The tensor cores would truncate it.
+  static MapRow of(DType dtype, bool is_operand) {
+    if (dtype != DType::kFloat32) return {};
+    return {4, is_operand ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32};
+  }
+
+  MapRow with_bytes(int32_t count) const { return {element_bytes, type, count, pitch}; }
+  MapRow cut_to(int32_t channels) const {
+    return with_bytes(loaded_bytes(channels, element_bytes, pitch));
+  }
+  uint32_t channels() const { return bytes / element_bytes; }
+};
+
 // `sizes` and `box` start with the channels, which `gap` more elements follow.
 template <int kRank>
 CUtensorMap tiled_map(const void* data, const int32_t (&sizes)[kRank],
-                      const cuuint32_t (&box)[kRank], int32_t gap = 0) {
+                      const cuuint32_t (&box)[kRank], int32_t gap = 0, MapRow row = {}) {
   static const auto encode =
       driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   cuuint64_t extents[kRank], strides[kRank];
   cuuint32_t steps[kRank];
   for (int i = 0; i < kRank; ++i) {
     extents[i] = sizes[i], steps[i] = 1;
-    strides[i] = i == 0 ? 2 * (extents[0] + gap) : strides[i - 1] * extents[i];
+    strides[i] = i == 0 ? row.element_bytes * (extents[0] + gap) : strides[i - 1] * extents[i];
   }
   CUtensorMap map;
-  check_encoding(encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data),
-                        extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                        box[0] == kBoxSize ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-                        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  check_encoding(
+      encode(&map, row.type, kRank, const_cast<void*>(data), extents, strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE,
+             row.pitch == kRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
   return map;
 }
 
-inline CUtensorMap matrix_map(const void* data, int32_t pixels, int32_t channels, int32_t gap) {
-  return tiled_map(data, {channels, pixels}, {kBoxSize, kBoxSize}, gap);
+inline CUtensorMap matrix_map(const void* data, int32_t pixels, int32_t channels, int32_t gap,
+                              MapRow row) {
+  return tiled_map(data, {channels, pixels}, {row.channels(), kBoxSize}, gap, row);
 }
 
-inline CUtensorMap halo_map(const void* data, const Patches& patches, const Squares& squares) {
-  return tiled_map(data, {patches.channels, patches.width.size, patches.height.size, patches.batch},
-                   {kBoxSize, cuuint32_t(squares.halo_width), cuuint32_t(squares.halo_height), 1},
-                   patches.gap);
+inline CUtensorMap halo_map(const void* data, const Patches& patches, const Squares& squares,
+                            MapRow row) {
+  return tiled_map(
+      data, {patches.channels, patches.width.size, patches.height.size, patches.batch},
+      {row.channels(), cuuint32_t(squares.halo_width), cuuint32_t(squares.halo_height), 1},
+      patches.gap, row);
 }
 
 // For a tensor of the convolution's output size.
 inline CUtensorMap squares_map(const void* data, const Patches& patches, int32_t channels,
-                               int32_t gap) {
+                               int32_t gap, MapRow row) {
   const int32_t width = patches.out_width.value, height = patches.out_pixels.value / width;
   return tiled_map(data, {channels, width, height, patches.batch},
-                   {kBoxSize, Squares::kSide, Squares::kSide, 1}, gap);
+                   {row.channels(), Squares::kSide, Squares::kSide, 1}, gap, row);
 }
 
 // A box is one tap of 64 consecutive output pixels.
-inline CUtensorMap patches_map(const void* data, const Patches& patches) {
-  if (patches.is_matrix) return matrix_map(data, patches.pixels(), patches.channels, patches.gap);
+inline CUtensorMap patches_map(const void* data, const Patches& patches, MapRow row) {
+  if (patches.is_matrix)
+    return matrix_map(data, patches.pixels(), patches.channels, patches.gap, row);
   static const auto encode =
       driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
   const Patches::Axis &width = patches.width, &height = patches.height;
   const cuuint64_t extents[] = {cuuint64_t(patches.channels), cuuint64_t(width.size),
                                 cuuint64_t(height.size), cuuint64_t(patches.batch)};
-  const cuuint64_t pitch = 2 * (extents[0] + patches.gap);
+  const cuuint64_t pitch = row.element_bytes * (extents[0] + patches.gap);
   const cuuint64_t strides[] = {pitch, pitch * extents[1], pitch * extents[1] * extents[2]};
   // Where a window's first tap may lie, from the image's first and last pixel.
   const int lower[] = {-width.padding, -height.padding};
@@ -70,34 +94,37 @@ inline CUtensorMap patches_map(const void* data, const Patches& patches) {
                        height.padding - (height.kernel - 1) * height.dilation};
   const cuuint32_t steps[] = {1, cuuint32_t(width.stride), cuuint32_t(height.stride), 1};
   CUtensorMap map;
-  check_encoding(encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), extents,
-                        strides, lower, upper, kBoxSize, kBoxSize, steps,
-                        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  check_encoding(encode(&map, row.type, 4, const_cast<void*>(data), extents, strides, lower, upper,
+                        row.channels(), kBoxSize, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
   return map;
 }
 
 struct MappedParams : DenseParams {
-  CUtensorMap inputs[2], weights[2], remainder, output, addend_map;
+  CUtensorMap inputs[2], weights[2], remainder, output, addend_map, factor_map;
 };
 
-inline MappedParams with_maps(const DenseParams& given, bool is_dgrad) {
+inline MappedParams with_maps(const DenseParams& given, bool transposes) {
   const DenseConv& conv = given.conv;
   const DenseAddend& addend = given.addend;
   const DenseTiling& tiling = conv.tiling;
   MappedParams params{given};
+  const MapRow operand = MapRow::of(conv.dtype, true),
+               result = MapRow::of(conv.dtype, false).cut_to(conv.out_channels);
   const auto weight_map = [&](const void* weight, const Patches& patches) {
-    if (is_dgrad) {
+    if (transposes) {
       return tiled_map(weight, {conv.out_channels, patches.taps(), patches.channels},
                        {kBoxSize, 1, kBoxSize});
     }
     return tiled_map(weight, {patches.channels, patches.taps(), conv.out_channels},
-                     {kBoxSize, 1, cuuint32_t(tiling.tile_m * kBoxSize)});
+                     {operand.channels(), 1, cuuint32_t(tiling.tile_m * kBoxSize)}, 0, operand);
   };
   for (int i = 0; i < conv.term_count; ++i) {
     const auto& [patches, input, weight] = conv.terms[i];
-    params.inputs[i] =
-        tiling.squares ? halo_map(input, patches, tiling.squares) : patches_map(input, patches);
+    const MapRow row = operand.with_bytes(tiling.input_row_bytes[i]);
+    params.inputs[i] = tiling.squares ? halo_map(input, patches, tiling.squares, row)
+                                      : patches_map(input, patches, row);
     params.weights[i] = weight_map(weight, patches);
   }
   if (conv.remainder.weight) {
@@ -105,11 +132,15 @@ inline MappedParams with_maps(const DenseParams& given, bool is_dgrad) {
   }
   const Patches& patches = conv.terms[0].patches;
   const auto output_map = [&](const void* data, int32_t gap, const Subsampling& subsampling) {
-    if (tiling.squares) return squares_map(data, patches, conv.out_channels, gap);
-    return matrix_map(data, subsampling.place_of(patches.pixels()).row, conv.out_channels, gap);
+    if (tiling.squares) return squares_map(data, patches, conv.out_channels, gap, result);
+    return matrix_map(data, subsampling.place_of(patches.pixels()).row, conv.out_channels, gap,
+                      result);
   };
   params.output = output_map(conv.output, conv.output_gap, {});
   if (addend.data) params.addend_map = output_map(addend.data, addend.gap, addend.subsampling);
+  if (const DenseFactor& factor = given.factor; factor.data)
+    params.factor_map = matrix_map(factor.data, patches.pixels(), factor.channels, factor.gap,
+                                   operand.cut_to(factor.channels));
   return params;
 }
 

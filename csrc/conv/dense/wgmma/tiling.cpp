@@ -29,8 +29,8 @@ bool cut_squares(const Patches& patches, int multiprocessors, DenseTiling& tilin
 
   squares.halo_width = kSide + (width.kernel - 1) * width.dilation;
   squares.halo_height = kSide * ceil_div<int>(down, places) + (height.kernel - 1) * height.dilation;
-  squares.halo_bytes =
-      round_up(squares.halo_width * squares.halo_height * (kBoxBytes / kBoxSize), 1024);
+  squares.halo_bytes = round_up(squares.halo_width * squares.halo_height * kRowBytes, 1024);
+  tiling.side_bytes = squares.halo_bytes;
   squares.to_next_row = height.dilation * squares.halo_width - (width.kernel - 1) * width.dilation;
   return squares.halo_bytes <= kMostHaloBytes;
 }
@@ -41,10 +41,11 @@ void share_memory(const DenseWork& work, const DeviceFacts& device, DenseTiling&
   const int pixel_boxes = tiling.tile_n + (tiling.longer_tiles > 0);
   const int own_boxes = ceil_div(pixel_boxes * tiling.tile_m, 2);
   const int least_buffers = std::max(work.epilogue == DenseWork::kWithShortcut ? own_boxes : 0, 2);
+  if (tiling.factor_boxes) tiling.side_bytes = pixel_boxes * tiling.factor_boxes * kBoxBytes;
   const int room = device.shared_bytes - kBarrierBytes -
-                   Squares::kHalos * tiling.squares.halo_bytes - tiling.split_bytes() -
+                   DenseTiling::kSideSlots * tiling.side_bytes - tiling.split_bytes() -
                    tiling.table_bytes;
-  const int buffer_bytes = 2 * (kBoxBytes + tiling.mask_bytes);  // For both warpgroups.
+  const int buffer_bytes = 2 * (tiling.buffer_bytes + tiling.mask_bytes);  // For both warpgroups.
   tiling.stage_bytes = (tiling.tile_m + (tiling.squares ? 0 : pixel_boxes)) * kBoxBytes;
   const int most_stages = tiling.squares ? DenseTiling::kMaxStages : 8;
   const int stages =
@@ -63,17 +64,23 @@ double estimate_cycles(const DenseConv& conv, const DenseWork& work, const Devic
   constexpr double kBoxPrologueCycles = 250, kTileCycles = 320, kStartCycles = 8300;
   const DenseTiling& tiling = conv.tiling;
   const double pixels = conv.terms[0].patches.pixels();
+  const int bytes = element_bytes(conv.dtype);
+  const auto straddling = [&](int channels) {
+    return straddles(channels * bytes / 2) ? kStraddling : 1;
+  };
   double box_loads = 0, input_bytes = 0;
   for (int i = 0; i < conv.term_count; ++i) {
     const Patches& patches = conv.terms[i].patches;
-    box_loads += patches.steps() * (straddles(patches.channels) ? kStraddling : 1);
+    box_loads += patches.steps(bytes) * straddling(patches.channels);
     const double image = 1.0 * patches.batch * patches.height.size * patches.width.size;
-    input_bytes += 2 * std::min(image, pixels * patches.taps()) * patches.channels;
+    input_bytes += bytes * std::min(image, pixels * patches.taps()) * patches.channels;
   }
+  input_bytes += bytes * pixels * conv.stack * work.factor_channels;
   const bool adds = work.epilogue == DenseWork::kWithAddend;
   constexpr double kEpilogueCycles[] = {740, 1040, 1500, 610};  // Of a box, by the kind.
   const double box_epilogue =
-      kEpilogueCycles[work.epilogue] * (straddles(conv.out_channels) ? kStraddling : 1);
+      kEpilogueCycles[work.epilogue] * straddling(conv.out_channels) +
+      (tiling.factor_boxes ? (1 + tiling.factor_boxes) * kBoxProductCycles : 0);
   const auto tile_cycles = [&](int pixel_boxes) {
     const int own_boxes = ceil_div(pixel_boxes * tiling.tile_m, 2);
     const double prologue = work.has_pending_input * ceil_div(pixel_boxes, 2) * kBoxPrologueCycles;
@@ -94,7 +101,7 @@ double estimate_cycles(const DenseConv& conv, const DenseWork& work, const Devic
                          (longer_rounds * tile_cycles(tiling.tile_n + 1) +
                           (rounds - longer_rounds) * tile_cycles(tiling.tile_n));
   const double memory =
-      1.04 * memory_cycles(input_bytes + 2 * conv.out_channels * pixels * (1 + adds), device);
+      1.04 * memory_cycles(input_bytes + bytes * pixels * conv.out_channels * (1 + adds), device);
   return kStartCycles + soft_maximum(busiest, memory);
 }
 
@@ -104,10 +111,11 @@ std::optional<Choice<DenseConv>> try_squares(const DenseConv& runs, const DenseW
   // What a tap's box costs beside a plain one. cuDNN pays as much, and neither estimate has it.
   constexpr double kIm2colLoad = 1.6;
   DenseConv conv = runs;
-  if (conv.term_count > 1 || work.has_mask ||
+  if (conv.term_count > 1 || work.has_mask || work.factor_channels ||
       !cut_squares(conv.terms[0].patches, device.multiprocessors, conv.tiling)) {
     return std::nullopt;
   }
+  conv.tiling.takes_turns = conv.tiling.steps == conv.terms[0].patches.taps();
   share_memory(work, device, conv.tiling);
   const double cycles = estimate_cycles(conv, work, device);
   if (cycles >= estimate_cycles(runs, work, device, kIm2colLoad)) return std::nullopt;
@@ -135,17 +143,33 @@ void try_split_k(DenseConv conv, const DenseWork& work, const DeviceFacts& devic
 Choice<DenseConv> plan(DenseConv conv, const DenseWork& work, const DeviceFacts& device) {
   DenseTiling& tiling = conv.tiling = {/*wgmma=*/true};
   tiling.mask_bytes = work.has_mask ? kBoxMaskBytes : 0;
+  const int bytes = element_bytes(conv.dtype);
+  tiling.buffer_bytes = kBoxSize * kBoxSize * bytes;
   tiling.is_shallow = true;
   for (int i = 0; i < conv.term_count; ++i) {
     const Patches& patches = conv.terms[i].patches;
-    tiling.steps += patches.steps();
-    tiling.is_shallow &= patches.channels <= kBoxSize / 2;
+    tiling.steps += patches.steps(bytes);
+    tiling.is_shallow &= patches.channels <= kRowBytes / 2 / bytes;
+  }
+  for (int i = 0; i < conv.term_count; ++i) {
+    // Two terms share the stages. An infinity left there by one would reach other pixels through
+    // the other. That is harmless in the Gram route's dgrad, whose weights have it anyway.
+    const bool is_whole = work.epilogue == DenseWork::kWithShortcut;
+    tiling.input_row_bytes[i] =
+        is_whole ? kRowBytes : loaded_bytes(conv.terms[i].patches.channels, bytes);
+    tiling.clears_inputs |= tiling.input_row_bytes[i] < kRowBytes / (tiling.is_shallow ? 2 : 1);
   }
   tiling.table_bytes = work.has_pending_input * tiling.steps * kBoxSize * kVectorBytes;
+  tiling.factor_boxes = ceil_div(conv.stack * work.factor_channels, kBoxSize);
   const auto with_tile_m = [&](int tile_m) -> Choice<DenseConv> {
     tiling.tile_m = tile_m, tiling.grid_m = ceil_div(conv.out_channels, tile_m * kBoxSize);
-    cut_pixels(conv.terms[0].patches.pixel_boxes(), DenseTiling::kMaxTileN, device.multiprocessors,
-               tiling);
+    // Wider tiles would overfill the registers, or leave too little room for the stages.
+    const bool has_large_buffers = bytes > 2 && work.epilogue == DenseWork::kWithShortcut;
+    const bool is_short =
+        tiling.factor_boxes > 1 || (tile_m == 2 && (tiling.factor_boxes || has_large_buffers));
+    cut_pixels(conv.terms[0].patches.pixel_boxes(),
+               is_short ? DenseTiling::kMaxOwnBoxesWithFactor : DenseTiling::kMaxTileN,
+               device.multiprocessors, tiling);
     share_memory(work, device, tiling);
     auto best = try_squares(conv, work, device)
                     .value_or(Choice<DenseConv>{conv, estimate_cycles(conv, work, device)});

@@ -20,8 +20,12 @@ struct Params : WgradParams {
 
 inline Params with_maps(const WgradParams& given) {
   const DenseWgrad& wgrad = given.wgrad;
-  Params params{given, patches_map(given.left, wgrad.left), patches_map(given.right, wgrad.right)};
-  if (given.masked) params.masked_map = patches_map(given.masked, wgrad.left);
+  // What a short row leaves in shared memory reaches only sums that are not written.
+  const auto map = [](const void* data, const Patches& patches) {
+    return patches_map(data, patches, MapRow{}.cut_to(patches.channels));
+  };
+  Params params{given, map(given.left, wgrad.left), map(given.right, wgrad.right)};
+  if (given.masked) params.masked_map = map(given.masked, wgrad.left);
   return params;
 }
 
@@ -49,16 +53,32 @@ struct Tile : WgradTile {
   __device__ char* mask(int slot) const { return left(slot, wgrad.tile_m); }
 };
 
+// The blocks that have the same left boxes take turns at storing them. One that stored them all
+// would fall behind, and no longer find the others' loads in the L2 cache.
+class StoringTurn {
+ public:
+  __device__ bool next() {
+    const bool is_own = wait_ == 0;
+    wait_ = (is_own ? gridDim.x : wait_) - 1;
+    return is_own;
+  }
+
+ private:
+  int wait_ = blockIdx.x;
+};
+
 // One thread.
 __device__ __forceinline__ void producer(const Params& params, const Tile& tile) {
   const DenseWgrad& wgrad = params.wgrad;
-  const bool stores = params.masked && blockIdx.x == 0;
+  StoringTurn turn;
   const int steps = tile.pixel_boxes(), left_boxes = wgrad.shares_boxes ? 0 : tile.tile_m;
+  const int row_bytes = wgrad.tile_n * loaded_bytes(wgrad.right.channels, 2) +
+                        left_boxes * loaded_bytes(wgrad.left.channels, 2);
   const int mask_bytes = params.mask ? tile.tile_m * kBoxMaskBytes : 0;
   PipelineState stage;
   for (int step = 0; step < steps + wgrad.stages; ++step, stage.advance(wgrad.stages)) {
     tile.barriers().done[stage.slot].wait(stage.phase ^ 1);
-    if (stores && step >= wgrad.stages) {
+    if (params.masked && step >= wgrad.stages && turn.next()) {
       for (int i = 0; i < tile.tile_m; ++i) {
         store_box(params.masked_map, tile.pixel_box(step - wgrad.stages) * kBoxSize,
                   tile.left_channel(i), tile.left(stage.slot, i));
@@ -68,7 +88,7 @@ __device__ __forceinline__ void producer(const Params& params, const Tile& tile)
 
     Barrier& full = tile.barriers().full[stage.slot];
     const int pixel_box = tile.pixel_box(step);
-    full.arrive_and_expect_tx((wgrad.tile_n + left_boxes) * kBoxBytes + mask_bytes);
+    full.arrive_and_expect_tx(kBoxSize * row_bytes + mask_bytes);
     const Corner right(wgrad.right, pixel_box * kBoxSize), left(wgrad.left, pixel_box * kBoxSize);
     for (int i = 0; i < wgrad.tile_n; ++i) {
       load_box(params.right_map, wgrad.right, right, 0, 0, tile.right_channel + i * kBoxSize,
@@ -95,6 +115,7 @@ __device__ __forceinline__ void consumer(const Params& params, const Tile& tile,
   float sums[32 * kTileN] = {}, totals[4] = {};
   const int steps = tile.pixel_boxes();
   PipelineState stage;
+  StoringTurn turn;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, stage.advance(wgrad.stages)) {
     char* const box = tile.left(stage.slot, warpgroup);
@@ -105,7 +126,7 @@ __device__ __forceinline__ void consumer(const Params& params, const Tile& tile,
       return reinterpret_cast<const uint32_t*>(tile.mask(stage.slot))[threadIdx.x];
     };
     left.edit(params, tile.pixel_box(step) * kBoxSize, mask, words);
-    if (!kPending && params.masked && blockIdx.x == 0) write_box(box, words);
+    if (!kPending && params.masked && turn.next()) write_box(box, words);
     const uint64_t right = describe_boxes(place_of(tile.right(stage.slot)));
     pin(words), pin(sums), pin(totals);
     cute::warpgroup_arrive();
