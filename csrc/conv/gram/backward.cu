@@ -64,7 +64,7 @@ __device__ __forceinline__ bool needs_two_parts(const FilterSums& sums, float co
 
 // One block an output channel. With more registers, a wide layer's would take many waves.
 template <class T>
-__global__ void __launch_bounds__(kAlgebraThreads, 5)
+__global__ void __launch_bounds__(kAlgebraThreads, kIsBlackwell ? 3 : 5)
     gram_wgrad_kernel(const __grid_constant__ GramAlgebra algebra,
                       const __grid_constant__ DenseWgrad wgrad, const float* partials, const T* g,
                       const __grid_constant__ Backward backward, const Tensor1d grad_weight,
