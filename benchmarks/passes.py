@@ -47,7 +47,8 @@ def measure(
         torch.autograd.grad(output, leaves, grad_output)
 
     spans = kernel_spans(step, 8)
-    tensors = {"moments": 1, "apply": 2 + has_residual, "sums": 2, "gradient": 3 + has_residual}
+    # Behind a ReLU, the pass for the sums writes the residual's gradient.
+    tensors = {"moments": 1, "apply": 2 + has_residual, "sums": 2 + has_residual, "gradient": 3}
     row: Row = {
         "tensor": f"{'x'.join(map(str, size))} {activation or ''}{' +r' * has_residual}",
         "dtype": str(dtype).removeprefix("torch."),
