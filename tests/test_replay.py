@@ -37,6 +37,13 @@ def counted(name):
     return _C.count_replays()[name]
 
 
+def in_a_new_process(function):
+    code = f"from tests.test_replay import {function.__name__} as run; run()"
+    root = Path(__file__).parent.parent
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=root)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
 @pytest.fixture(autouse=True)
 def without_earlier_models():
     """Their graphs would be counted, and might go at any moment."""
@@ -75,6 +82,22 @@ def test_inputs_at_ever_new_addresses_are_replayed_too():
     input, ours = until_replayed(lambda: (input := next(inputs), infer(twins.fused, input)))
     plain, exact = infer(twins.plain, input), infer(twins.exact, input.double())
     assert_as_accurate(ours, plain, exact, FLOAT32)
+
+
+def steady_loop_that_changes():
+    twins = Twins(FLOAT32, chain())
+    for _ in range(20):
+        infer(twins.fused, twins.input)
+    before = counted("captures")
+    for momentum in (0.2, 0.3, 0.4):
+        twins.fused.net[1].bn.momentum = momentum
+        infer(twins.fused, twins.input)
+        assert counted("captures") == before + 1
+
+
+def test_a_steady_loop_is_captured_at_once_when_it_changes_but_only_once():
+    """In a process whose cache of graphs has room."""
+    in_a_new_process(steady_loop_that_changes)
 
 
 def test_a_cumulative_average_moves_on_with_each_replay():
@@ -213,7 +236,4 @@ def first_call_in_a_users_graph():
 
 def test_a_processes_first_call_may_be_inside_the_users_graph():
     """cuDNN's plans and handles are then made during the capture, on autograd's thread too."""
-    code = "from tests.test_replay import first_call_in_a_users_graph as run; run()"
-    root = Path(__file__).parent.parent
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=root)
-    assert done.returncode == 0, done.stderr[-3000:]
+    in_a_new_process(first_call_in_a_users_graph)

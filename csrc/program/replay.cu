@@ -14,10 +14,10 @@
 namespace fcb {
 namespace {
 
-constexpr int kSightingsToCapture = 3;
+constexpr int kCaptureCost = 3;  // In direct runs.
 // A graph gives way only to a key that came this often while the graph was never used. So keys
 // that take turns never evict each other, however many they are and however slow a step is. And a
-// capture costs as much as three direct runs, which adds a tenth to these at the worst.
+// capture adds a tenth to these runs at the worst.
 constexpr int kSightingsToEvict = 32;
 constexpr size_t kRememberedKeys = 128;
 // Equal blocks of a model share a program, and each has keys of its own.
@@ -36,7 +36,7 @@ struct Graph {
   cudaGraphExec_t executable = nullptr;
   size_t nodes = 0;
   OwnGraphs* owner = nullptr;
-  uint64_t last_used = 0;
+  uint64_t last_used = 0, replays = 0;
   std::atomic<int> users{0};  // Threads that launch it or are about to. Rises under Pool::mutex.
   std::mutex launching;       // CUDA's graph objects are not thread-safe.
 };
@@ -196,7 +196,7 @@ uint64_t hash_of(uint64_t context, const ReplayCache::Key& key) {
 
 // Pool::mutex guards all but `unreplayable`.
 struct ReplayCache::State {
-  OwnGraphs graphs;
+  OwnGraphs graphs;  // The newest comes last.
   std::vector<Sighting> sightings;
   bool capturing = false;
   std::atomic<bool> unreplayable{false};
@@ -234,11 +234,17 @@ struct ReplayCache::State {
     return *oldest = {hash};
   }
 
+  // A key waits until its direct runs have cost as much as a capture. But after a graph that has
+  // paid for itself, a new key most likely means that the loop's allocations have moved for good.
+  int sightings_to_capture() const {
+    return !graphs.empty() && graphs.back()->replays > kCaptureCost + 1 ? 1 : kCaptureCost;
+  }
+
   Outcome count_miss(uint64_t hash, uint64_t now) {
     Sighting& sighting = sighting_of(hash);
     sighting.last_seen = now;
     if (++sighting.count == 1) sighting.counted_since = now;
-    if (sighting.count < kSightingsToCapture || capturing) return Outcome::kMissed;
+    if (sighting.count < sightings_to_capture() || capturing) return Outcome::kMissed;
     if (!has_room()) {
       if (sighting.count < kSightingsToEvict) return Outcome::kMissed;
       sighting.count = 0;
@@ -275,7 +281,7 @@ ReplayCache::Outcome ReplayCache::replay(const Stream& stream, const Key& key) {
   const auto found = state_->find(stream.context, key);
   if (found == state_->graphs.end()) return state_->count_miss(hash_of(stream.context, key), now);
   Graph& graph = **found;
-  graph.last_used = now;
+  graph.last_used = now, ++graph.replays;
   ++graph.users;
   ++pool().replays;
   pool().cached.splice(pool().cached.end(), pool().cached, *found);
