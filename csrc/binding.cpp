@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "conv/thin/params.h"
 #include "planner/planner.h"
 #include "python/call.h"
 #include "python/graph.h"
@@ -214,6 +215,7 @@ void bind_program(py::module_& module) {
   module.attr("ROUTES") = kRouteNames;
   module.attr("DTYPES") = kDTypeNames;
   module.attr("ACTIVATIONS") = kActivationNames;
+  module.attr("THIN_CHANNELS") = ThinTiling::kMaxChannels;
   module.attr("BUFFER_ALIGNMENT") = kBufferAlignment;
 }
 

@@ -33,8 +33,8 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma, kPass>, 1)
   if (options.follows_merge) wait_for_previous_kernel();
   loop.load_affines(norm, options.only_center);
 
-  loop.run([&](const ThinChunk& chunk, Accumulators& y, const float (&unscale)[2]) {
-    // In NCHW warps write on their own, and the last ones may have no channel.
+  loop.run([&](const auto& chunk, Accumulators& y, const float (&unscale)[2]) {
+    // The other writers' warps write on their own, and the last ones may have no channel.
     if (kPass != ThinPass::kPixels && !__any_sync(~0u, loop.channels.has(0))) return;
     const float sample_scale = sample_scale_of(norm, chunk);
 #pragma unroll
@@ -51,8 +51,12 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma, kPass>, 1)
 
 void launch_with_options(const Stream& stream, const ThinConv& conv, const Normalization& norm,
                          EvalOptions options) {
-  with_writing_variant(conv, [&](auto element, auto wgmma, auto pass) {
+  const auto launch_variant = [&](auto element, auto wgmma, auto pass) {
     launch_thin<thin_eval_kernel<decltype(element), wgmma(), pass()>>(stream, conv, norm, options);
+  };
+  if (conv.pass != ThinPass::kPooled) return with_writing_variant(conv, launch_variant);
+  with_16_bit_variant(conv, [&](auto element, auto wgmma) {
+    launch_variant(element, wgmma, std::integral_constant<ThinPass, ThinPass::kPooled>{});
   });
 }
 

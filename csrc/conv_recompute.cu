@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma, ThinPass::kSums>, 1)
 }  // namespace
 
 void launch_thin_sums(const Stream& stream, const ThinConv& conv, const Backward& backward) {
-  with_backward_variant(conv, [&](auto element, auto wgmma) {
+  with_16_bit_variant(conv, [&](auto element, auto wgmma) {
     launch_thin<thin_sums_kernel<decltype(element), wgmma()>>(stream, conv, backward);
   });
   launch_merge_sums(stream, backward, conv.tiling.partials());

@@ -13,6 +13,18 @@ namespace fcb {
 namespace {
 
 // `partials` is [teams of the grid's row][out_channels].
+template <class Loop>
+__device__ __forceinline__ void write_moments(const ThinConv& conv, const Loop& loop,
+                                              const Moments (&moments)[2], Moments* partials) {
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    const Moments total = merge_quad(moments[r]);
+    if (partials && loop.channels.has(r) && threadIdx.x % 4 == 0) {
+      partials[int64_t{loop.worker()} * conv.shape.out_channels + loop.channels.index(r)] = total;
+    }
+  }
+}
+
 template <class T, bool kWgmma, ThinPass kPass>
 __global__ void __launch_bounds__(kThinThreads<kWgmma, kPass>, 1)
     thin_store_kernel(const __grid_constant__ ThinConv conv, Moments* partials) {
@@ -46,17 +58,42 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma, kPass>, 1)
       add_moments(chunk, y, unscale);
     }
   });
+  write_moments(conv, loop, moments, partials);
+}
 
+template <class T, bool kWgmma>
+__global__ void __launch_bounds__(kThinThreads<kWgmma, ThinPass::kWinners>, 1)
+    thin_winners_kernel(const __grid_constant__ ThinConv conv,
+                        const __grid_constant__ Normalization norm, Moments* partials,
+                        uint8_t* winners) {
+  extern __shared__ __align__(128) uint4 shared[];
+  ThinLoop<T, kWgmma, ThinPass::kWinners> loop(conv, shared);
+  wait_for_previous_kernel();
+  const auto gain = [&](int r) {  // But for rstd, which is positive.
+    return loop.channels.has(r) ? norm.scale * load(norm.bn_weight, loop.channels.index(r), 1) : 0;
+  };
+  PoolWriter<T, /*kWinners=*/true> writer(conv, loop.channels, {{gain(0), gain(1)}, winners});
+  Moments moments[2] = {};
+  loop.prepare();
+  loop.run([&](const PooledRow& row, Accumulators& y, auto&) {
+    round_to<T>(y);
+    const uint32_t mask = writer.pixel_mask(row);
 #pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    const Moments total = merge_quad(moments[r]);
-    if (partials && loop.channels.has(r) && threadIdx.x % 4 == 0) {
-      partials[int64_t{loop.worker()} * conv.shape.out_channels + loop.channels.index(r)] = total;
-    }
-  }
+    for (int r = 0; r < 2; ++r) moments[r] = add_values(moments[r], y[r], 1, mask);
+    writer.write(row, y);
+  });
+  write_moments(conv, loop, moments, partials);
 }
 
 }  // namespace
+
+void launch_thin_winners(const Stream& stream, const ThinConv& conv, const Normalization& norm,
+                         Moments* partials, void* winners) {
+  with_16_bit_variant(conv, [&](auto element, auto wgmma) {
+    launch_thin<thin_winners_kernel<decltype(element), wgmma()>>(stream, conv, norm, partials,
+                                                                 static_cast<uint8_t*>(winners));
+  });
+}
 
 void launch_thin_store(const Stream& stream, const ThinConv& conv, Moments* partials) {
   const auto launch_variant = [&](auto element, auto wgmma, auto pass) {

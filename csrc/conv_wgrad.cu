@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(32 * kMergeWarps)
 void launch_thin_wgrad(const Stream& stream, const ThinConv& planned, const Backward& backward,
                        const ConvGradients& gradients) {
   const ThinConv conv = for_wgrad(planned);
-  with_backward_variant(conv, [&](auto element, auto wgmma) {
+  with_16_bit_variant(conv, [&](auto element, auto wgmma) {
     using T = decltype(element);
     launch_thin<thin_wgrad_kernel<T, wgmma()>>(stream, conv, backward,
                                                static_cast<float4*>(gradients.workspace));
@@ -130,44 +130,45 @@ namespace {
 
 using wgmma::wgrad::producer_threads;
 
-template <class T, int kTileN, bool kPending>
+template <class T, int kTileN, WgradMode kMode>
 __global__ void __launch_bounds__(2 * 128 + producer_threads(kTileN),
                                   DenseWgrad::blocks_per_sm(kTileN))
     dense_wgrad_kernel(const __grid_constant__ wgmma::wgrad::Params params) {
-  wgmma::wgrad::run<T, kTileN, kPending>(params);
+  wgmma::wgrad::run<T, kTileN, kMode>(params);
 }
 
-template <class T, bool kPending>
+template <class T, WgradMode kMode>
 __global__ void __launch_bounds__(128, kMmaBlocksPerSm)
     dense_mma_wgrad_kernel(const __grid_constant__ WgradParams params) {
   wait_for_previous_kernel();
-  mma::WgradLoop<T, kPending>(params).run();
+  mma::WgradLoop<T, kMode>(params).run();
 }
 
 dim3 grid_of(const DenseWgrad& wgrad) { return dim3(wgrad.grid_n, wgrad.grid_m, wgrad.split_k); }
 
-template <class T, bool kPending, int kTileN = DenseWgrad::kMaxTileN>
+template <class T, WgradMode kMode,
+          int kTileN = kMode == WgradMode::kFinishing ? 2 : DenseWgrad::kMaxTileN>
 void launch_with_tile_n(const Stream& stream, const WgradParams& params) {
   const DenseWgrad& wgrad = params.wgrad;
   if constexpr (kTileN > 1) {
-    if (wgrad.tile_n < kTileN) return launch_with_tile_n<T, kPending, kTileN - 1>(stream, params);
+    if (wgrad.tile_n < kTileN) return launch_with_tile_n<T, kMode, kTileN - 1>(stream, params);
   }
-  launch<dense_wgrad_kernel<T, kTileN, kPending>>(
+  launch<dense_wgrad_kernel<T, kTileN, kMode>>(
       stream, grid_of(wgrad), wgrad.tile_m * 128 + producer_threads(kTileN), wgrad.shared_bytes(),
       wgmma::wgrad::with_maps(params));
 }
 
-template <bool kPending = false>
+template <WgradMode kMode = WgradMode::kPlain>
 void launch_product(const Stream& stream, const WgradParams& params) {
   const DenseWgrad& wgrad = params.wgrad;
   if (wgrad.wgmma) {
     return with_16_bit_type(wgrad.dtype, [&](auto element) {
-      launch_with_tile_n<decltype(element), kPending>(stream, params);
+      launch_with_tile_n<decltype(element), kMode>(stream, params);
     });
   }
   with_type(wgrad.dtype, [&](auto element) {
-    launch<dense_mma_wgrad_kernel<decltype(element), kPending>>(stream, grid_of(wgrad), 128,
-                                                                wgrad.shared_bytes(), params);
+    launch<dense_mma_wgrad_kernel<decltype(element), kMode>>(stream, grid_of(wgrad), 128,
+                                                             wgrad.shared_bytes(), params);
   });
 }
 
@@ -179,9 +180,13 @@ void launch_dense_wgrad(const Stream& stream, const DenseWgrad& wgrad, const voi
 }
 
 void launch_covariance_product(const Stream& stream, const GramAlgebra& algebra,
-                               const DenseWgrad& wgrad, const void* input, float* partials) {
-  launch_product(stream, {wgrad, input, input, partials, nullptr, nullptr, algebra.weight,
-                          algebra.out_channels});
+                               const DenseWgrad& wgrad, void* input, const void* y,
+                               const Normalization& pending, float* partials) {
+  WgradParams params{wgrad, input, input, partials};
+  params.weight = algebra.weight, params.out_channels = algebra.out_channels;
+  if (!y) return launch_product(stream, params);
+  params.left = params.right = y, params.masked = input, params.pending = pending;
+  launch_product<WgradMode::kFinishing>(stream, params);
 }
 
 void launch_matmul_wgrad(const Stream& stream, const DenseWgrad& wgrad, const void* grad_y,
@@ -191,7 +196,7 @@ void launch_matmul_wgrad(const Stream& stream, const DenseWgrad& wgrad, const vo
   if (pending) {
     WgradParams params{wgrad, input, grad_y, partials};
     params.pending = *pending;
-    launch_product</*kPending=*/true>(stream, params);
+    launch_product<WgradMode::kPending>(stream, params);
   } else {
     launch_product(stream, {wgrad, grad_y, input, partials});
   }

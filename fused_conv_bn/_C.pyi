@@ -5,6 +5,7 @@ SOURCE_DIGEST: str
 ROUTES: list[str]
 DTYPES: list[str]
 ACTIVATIONS: list[str]
+THIN_CHANNELS: int
 BUFFER_ALIGNMENT: int
 
 _Place = tuple[int, int, str, list[int], list[int]]

@@ -182,6 +182,15 @@ HOPPER_CASES = {
         for name, (channels, out) in PENDING.items()
         for act in (nn.ReLU, nn.ReLU6)
     },
+    **{
+        f"covariance-{channels}": Case(
+            pair((24, channels, 3, act), (channels, 512, 1, nn.ReLU)),
+            24,
+            "covariance.finishes",
+            batch=21,
+        )
+        for channels, act in ((40, nn.ReLU6), (64, nn.ReLU), (72, nn.ReLU), (128, nn.ReLU6))
+    },
     "pending-strided": Case(
         pair((24, 72, 1, nn.ReLU), (72, 136, 1, nn.SiLU, dict(stride=2))),
         24,
@@ -396,7 +405,7 @@ ORACLE_CASES = {
 # Of values that round to one, these pools take the largest and a pool alone takes the first.
 POOL_CASES = {
     "stem": Case(
-        lambda: pooled(3, 40, nn.ReLU, nn.MaxPool2d(3, 2, 1)),
+        lambda: pooled(3, 40, nn.ReLU, nn.MaxPool2d(4, 2, 1)),
         3,
         f"max_pool.pending max_pool.sums {SUMS} thin_wgrad",
         "thin_sums",
@@ -441,7 +450,7 @@ INFERENCE_CASES = {
 MMA_CASES = {
     f"{name}-mma": replace(case, gpu=SMALL_AMPERE)
     for name, case in (HOPPER_CASES | INFERENCE_CASES).items()
-    if case.route
+    if (case.route or name.startswith("covariance"))
     and not name.startswith("finished")
     and not name.endswith(("-two", "-full", "stacked-24", "stacked-144"))
 }

@@ -8,7 +8,7 @@ from torch import nn
 
 from fused_conv_bn._activations import Activation
 from fused_conv_bn.fusion._squeeze_excite import Recipe
-from tests import between, edges, regions
+from tests import between, edges, gpus, regions
 from tests.layers import DTYPES, HALF_DTYPES, Layer, fused, half_layer, leaves
 from tests.models import excite_alone, pool_alone
 from tests.routes import (
@@ -20,6 +20,7 @@ from tests.routes import (
     THIN_ROUTES,
     WIDE_ROUTES,
 )
+from tests.test_stems import POOLS, stem_of
 
 THIN = [
     dict(size=(2, 3, 21, 37), out_channels=40, kernel=(7, 7), stride=2, padding=3),
@@ -122,12 +123,27 @@ def run_across_layers(with_dense):
             call = regions.infer if case.route == "folded" else regions.step
             net = setting.placed(case.build().train(call is regions.step))
             with case.planned():
-                call(regions.fused_anew(net), setting.placed(torch.randn(2, *case.size[1:])))
+                batch = case.batch if "covariance" in case.has else 2  # Its route is not forced.
+                call(regions.fused_anew(net), setting.placed(torch.randn(batch, *case.size[1:])))
     setting = regions.Setting(torch.bfloat16, channels_last=True)
     for case in edges.STEM_CASES.values() if with_dense else ():
         with case.planned():
             net, input = map(setting.placed, (case.build(), torch.randn(2, *case.size[1:])))
             regions.fused_anew(net)(input).sum().backward()
+
+
+def run_pooled_stems():
+    setting = regions.Setting(torch.bfloat16, autocast=True, channels_last=True)
+    for gpu, name, pool in itertools.product(
+        (gpus.SMALL_HOPPER, gpus.SMALL_AMPERE), ("strips", "tiny"), ("ceiling", "unpadded")
+    ):
+        net, size = stem_of(name, POOLS[pool])
+        model = regions.Autocast(regions.fused_anew(setting.placed(net)), setting)
+        input = setting.placed(torch.randn(size))
+        with edges.Case(None, 0, "", route="stored", gpu=gpu).planned():
+            model(input).sum().backward()
+        with edges.Case(None, 0, "", route="folded", gpu=gpu).planned():
+            regions.infer(model.eval(), input)
 
 
 def run_tf32_wgrads():
@@ -166,6 +182,7 @@ def main():
     for dtype in DTYPES:
         run_between_layers(dtype)
     run_tf32_wgrads()
+    run_pooled_stems()
     run_regions(with_dense=not skipped)
     run_across_layers(with_dense=not skipped)
     run_concatenations(with_dense=not skipped)

@@ -13,7 +13,15 @@ from tests.regions import Setting, Twins, fused_anew, infer, step, unit
 from tests.test_region_planning import described_gpu as described_gpu
 
 HALF = Setting(torch.float16, channels_last=True, kinks=True)
-TURNED = ["sums-SiLU", "sums-wide", "join-mask", "subsampled-2", "pending-deep-ReLU", "3x3"]
+TURNED = [
+    "sums-SiLU",
+    "sums-wide",
+    "join-mask",
+    "subsampled-2",
+    "covariance-72",
+    "pending-deep-ReLU",
+    "3x3",
+]
 
 
 def blocks():

@@ -48,6 +48,7 @@ ONE_OF_EACH = [
     "sums-SiLU",
     "sums-gram",
     "pending-half_empty-ReLU6",
+    "covariance-72",
     "multiplies-input-odd",
     "subsampled-2",
     "depthwise-ReLU6-3-2",

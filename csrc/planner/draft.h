@@ -77,13 +77,16 @@ class Draft {
   std::vector<std::pair<ValueId, Strand>> strands;  // Shares that are channels of `grad_output`.
   std::vector<std::pair<BufferId, BufferId>> copies;
   Buffers aligned;
-  bool gathers = false;  // It is a Concat.
+  BufferId finished = kAbsent;  // A pending input that it writes, in place of the writer's step.
+  bool gathers = false;         // It is a Concat.
 
   // What it offers the readers of its output.
   std::optional<Pending> pending;
   std::optional<PreActivation> pre_activation;
   std::optional<Shortcut> shortcut;
   std::optional<Expansion> expansion;
+  std::optional<Pooling> pooling;
+  std::optional<Winners> winners;
   std::optional<Remake> remake;
   std::optional<Reduction> reduction;
   std::optional<Join> output_join;
@@ -122,6 +125,10 @@ void merge_concats(Graph& graph);
 
 // planner/pool.cpp: whether the pool would take an input that is pending behind a ReLU or ReLU6.
 bool takes_pending(const Pool& pool);
+// Or why the pool has no kernels.
+std::variant<Windows, const char*> plan_windows(const Outline& outline, const Pool& pool);
+// Of the pool's own kernel.
+double pool_cycles(const Outline& outline, const Pool& pool);
 
 Step copy_step(const View& from, const View& to, const DeviceFacts& device);
 Step gather_step(Gather gather, const DeviceFacts& device);

@@ -2,15 +2,18 @@
 // reader's route may take the offer. The cycles that this saves count in the reader's favour.
 #pragma once
 
+#include "ops/pool.h"
 #include "planner/operands.h"
 
 namespace fcb {
 
 // Forward: the value need not be written. Its only reader takes y, and applies the rest itself.
+// A reader that needs the value again may write it on the way: Draft::finished.
 struct Pending {
   BufferId y;
   NormOperands norm;
   double saved_cycles;
+  bool may_have_gaps;  // y may become a part of a wider tensor, if the reader can skip them.
 };
 
 // Forward and backward: the value need not be written. Its only reader adds steps that write the
@@ -29,6 +32,19 @@ struct Expansion {
   BufferId input, weight;
   NormOperands norm;
   double saved_cycles;
+};
+
+// Forward, with no backward: the value need not be written. If its only reader is a max pool,
+// `step_for` may have a step that computes it again, and writes only the maxima.
+struct Pooling {
+  std::function<std::optional<Step>(const Windows&, BufferId maxima)> step_for;
+  double saved_cycles;
+};
+
+// Forward, before backward: y need not be written either. The value is pending, its only reader is
+// a max pool, and the writer has found what ops/pool.h calls the winners and their y.
+struct Winners {
+  BufferId taps, y;
 };
 
 // Between the passes: the value need not be saved, since backward can make it from what is.

@@ -58,26 +58,45 @@ class GramDraft : public LayerDraft {
   }
 
  private:
+  // The kernel for X^T X then writes X, in place of the writer's last pass.
+  std::optional<Pending> take_pending_input() {
+    const Draft* const writer = own_writer(site.layer.input, layout(input));
+    if (!writer || writer->output != input || !writer->pending) return std::nullopt;
+    const Pending& pending = *writer->pending;
+    if (!clamps(pending.norm.activation) || pending.may_have_gaps ||
+        !gram_.covariance.conv.can_finish_input())
+      return std::nullopt;
+    finished = input, saved_cycles += pending.saved_cycles;
+    return pending;
+  }
+
   void add_forward() {
     const DenseWgrad wgrad = gram_.covariance.conv;
     const int32_t count = gram_.algebra.column_tiles();
     const BufferId partials = bytes("partials", wgrad.partial_bytes());
     const BufferId covariance = bytes("covariance", in_ * wgrad.pitch() * sizeof(float));
     const BufferId moments = room_for_moments(count);
-    add(kForward,
-        {"covariance",
-         gram_.covariance.cycles,
-         {input, weight},
-         algebra_.buffers() + Buffers{partials, covariance, moments},
-         [=, algebra = algebra_, input = input](const Frame& frame) {
-           launch_covariance_product(frame.stream, algebra.at(frame), placed(frame, wgrad),
-                                     frame.at(input), frame.at<float>(partials));
-           launch_gram_moments(frame.stream, algebra.at(frame), wgrad, frame.at<float>(partials),
-                               frame.at<float>(covariance), frame.at<Moments>(moments));
-         },
-         {{"split_k", wgrad.split_k}},
-         {},
-         Direction::kEither});
+    Step step{"covariance",
+              gram_.covariance.cycles,
+              {weight},
+              algebra_.buffers() + Buffers{partials, covariance, moments}};
+    const std::optional<Pending> pending = take_pending_input();
+    if (pending) {
+      step.reads = step.reads + pending->norm.buffers() + Buffers{pending->y};
+      step.cycles += memory_cycles(site.facts.input_bytes(), device());
+    }
+    (pending ? step.writes : step.reads).push_back(input);
+    step.action = [=, algebra = algebra_, input = input](const Frame& frame) {
+      launch_covariance_product(frame.stream, algebra.at(frame), placed(frame, wgrad),
+                                frame.at(input), frame.at(pending ? pending->y : kAbsent),
+                                pending ? pending->norm.at(frame) : Normalization{},
+                                frame.at<float>(partials));
+      launch_gram_moments(frame.stream, algebra.at(frame), wgrad, frame.at<float>(partials),
+                          frame.at<float>(covariance), frame.at<Moments>(moments));
+    };
+    step.tiles = {{"split_k", wgrad.split_k}, {"finishes", pending.has_value()}};
+    step.direction = Direction::kEither;
+    add(kForward, std::move(step));
     find_statistics(moments, count);
     if (saved_kind == SavedActivation::kPreActivation) {
       NormOperands linear = norm;

@@ -186,7 +186,8 @@ void LayerDraft::apply(BufferId y) {
   if (!is_remakable()) return;
   remake = {apply_step(y, saved_norm())};
   if (site.facts.has_sample_scale) return;
-  pending = {y, saved_norm(), remake->alone.cycles};
+  pending = {y, saved_norm(), remake->alone.cycles,
+             !site.facts.has_convolution && site.may_have_gaps};
   if (site.reader == Reader::kMaxPool) saved_cycles += pending->saved_cycles;
 }
 

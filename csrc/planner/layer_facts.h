@@ -17,6 +17,8 @@ struct LayerFacts {
   int64_t dilation_height = 1, dilation_width = 1;
   bool channels_last = false;
   bool allows_tf32 = false;
+  // The thin family reads a float32 input, whose strides in `shape` count elements of `dtype`.
+  bool casts_input = false;
   int32_t unfolded_channels = 0;  // Of the input that cuDNN gets, if ops/unfold.h makes that.
 
   bool normalizes = true;

@@ -1,6 +1,7 @@
 // Strings the nodes' drafts together: forward in their order, and backward against it.
 #include "planner/planner.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "planner/batching.h"
@@ -54,6 +55,16 @@ void accept(Outline& outline, Draft& draft, int32_t node) {
   outline.copies.insert(draft.copies.begin(), draft.copies.end());
   append(program.buffers, draft.buffers);
   for (const BufferId id : draft.aligned) program.buffers[id].needs_alignment = true;
+  if (draft.finished != kAbsent) {
+    std::vector<Step>& steps = program.passes[kForward].steps;
+    steps.erase(std::find_if(steps.rbegin(), steps.rend(),
+                             [&](const Step& step) {
+                               return std::count(step.writes.begin(), step.writes.end(),
+                                                 draft.finished);
+                             })
+                    .base() -
+                1);
+  }
   for (const PassId pass : {kForward, kUnmask}) {
     for (Step& step : draft.steps[pass]) step.node = node;
     append(program.passes[pass].steps, draft.steps[pass]);

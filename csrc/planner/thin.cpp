@@ -11,6 +11,7 @@ using ThinOperands = ConvOperands<ThinConv>;
 Tiles describe(const ThinConv& conv) {
   const ThinTiling& tiling = conv.tiling;
   return {{"bursts", conv.pass == ThinPass::kBursts},
+          {"casts", conv.casts_input},
           {"blocks", tiling.blocks},
           {"teams", tiling.teams},
           {"team_size", tiling.team_size},
@@ -119,6 +120,30 @@ const char* correlation_obstacle(const LayerFacts& facts) {
   return facts.needs_grad ? "backward needs the mean of y as it is rounded" : nullptr;
 }
 
+Step eval_step(const ThinChoice& fprop, BufferId input, BufferId weight, BufferId output,
+               const NormOperands& norm, bool follows_merge = false) {
+  const ThinOperands conv{fprop.conv, input, weight, output};
+  return {fprop.conv.pass == ThinPass::kPooled ? "eval_with_pool" : "eval",
+          fprop.cycles,
+          norm.buffers() + Buffers{input, weight},
+          {output},
+          [=](const Frame& frame) {
+            launch_thin_eval(frame.stream, conv.at(frame), norm.at(frame), follows_merge);
+          },
+          describe(fprop.conv)};
+}
+
+void offer_pooling(LayerDraft& draft, double saved_cycles) {
+  const auto step_for = [facts = draft.site.facts, device = draft.device(), input = draft.input,
+                         weight = draft.weight, norm = draft.norm](
+                            const Windows& pool, BufferId maxima) -> std::optional<Step> {
+    const auto pooled = plan_thin_pooled(facts, device, pool);
+    if (!pooled) return std::nullopt;
+    return eval_step(*pooled, input, weight, maxima, norm);
+  };
+  draft.pooling = {step_for, saved_cycles};
+}
+
 // Never writes y in forward.
 template <class Planned>
 LayerDraft draft_unstored(const LayerSite& site, const ThinChoice& fprop,
@@ -128,20 +153,14 @@ LayerDraft draft_unstored(const LayerSite& site, const ThinChoice& fprop,
   const bool merges = site.facts.batch_statistics;
   draft.has_statistics = draft.needs_grad() && (fused || folding_obstacle(site.facts));
   merges ? add_statistics(draft, stats) : draft.find_statistics(kAbsent, 0);
-  const ThinOperands conv{fprop.conv, draft.input, draft.weight, draft.output};
-  const auto eval_with = [&](const NormOperands& norm, bool follows_merge) -> Step {
-    return {"eval",
-            fprop.cycles,
-            norm.buffers() + Buffers{conv.input, conv.weight},
-            {conv.output},
-            [=](const Frame& frame) {
-              launch_thin_eval(frame.stream, conv.at(frame), norm.at(frame), follows_merge);
-            },
-            describe(fprop.conv)};
-  };
-  draft.add(kForward, eval_with(draft.norm, merges));
-  if (!draft.needs_grad()) return draft;
-  if (draft.is_remakable()) draft.remake = {eval_with(draft.saved_norm(), false)};
+  const BufferId input = draft.input, weight = draft.weight, output = draft.output;
+  draft.add(kForward, eval_step(fprop, input, weight, output, draft.norm, merges));
+  if (!draft.needs_grad()) {
+    offer_pooling(draft, fprop.cycles);
+    return draft;
+  }
+  if (draft.is_remakable())
+    draft.remake = {eval_step(fprop, input, weight, output, draft.saved_norm())};
   if (fused) {
     add_fused_backward(draft, *fused, fprop.cycles);
   } else if (draft.has_statistics) {
@@ -152,9 +171,67 @@ LayerDraft draft_unstored(const LayerSite& site, const ThinChoice& fprop,
   return draft;
 }
 
+// The forward of the stored route before a max pool, if finding its winners on the way costs less.
+// Nothing then reads y, so its step is dropped.
+bool try_to_find_winners(LayerDraft& draft, const ThinChoice& fprop) {
+  const LayerSite& site = draft.site;
+  if (site.reader != Reader::kMaxPool || !site.facts.batch_statistics) return false;
+  const Graph& graph = site.outline.graph;
+  const Pool& pool = std::get<Pool>(graph.nodes[site.outline.readers[draft.value].front()]);
+  const auto windows = plan_windows(site.outline, pool);
+  if (!std::holds_alternative<Windows>(windows)) return false;
+  const auto pooled = plan_thin_pooled(site.facts, site.device(), std::get<Windows>(windows));
+  const Layout out = graph.values[pool.output].layout.padded();
+  const double saved = fprop.cycles + pool_cycles(site.outline, pool);
+  if (!pooled ||
+      pooled->cycles + memory_cycles(2.0 * out.bytes(), site.device()) > draft.worth_of(saved))
+    return false;
+
+  const int32_t partials = pooled->conv.tiling.partials();
+  const BufferId y = draft.room_for_y(), moments = draft.room_for_moments(partials);
+  const Winners winners{draft.bytes("winners", out.elements()), draft.tensor("winning_y", out)};
+  const ThinOperands whole{fprop.conv, draft.input, draft.weight, y};
+  const ThinOperands conv{pooled->conv, draft.input, draft.weight, winners.y};
+  draft.add(kForward,
+            {"store", fprop.cycles, {whole.input, whole.weight}, {y}, [=](const Frame& frame) {
+               launch_thin_store(frame.stream, whole.at(frame), nullptr);
+             }});
+  NormOperands gain{draft.norm.node};
+  gain.bn_weight = draft.norm.bn_weight;
+  draft.add(kForward, {"store_winners",
+                       pooled->cycles,
+                       gain.buffers() + Buffers{conv.input, conv.weight},
+                       {winners.y, winners.taps, moments},
+                       [=](const Frame& frame) {
+                         launch_thin_winners(frame.stream, conv.at(frame), gain.at(frame),
+                                             frame.at<Moments>(moments), frame.at(winners.taps));
+                       },
+                       describe(conv.conv)});
+  draft.find_statistics(moments, partials);
+  draft.apply(y);
+  draft.winners = winners, draft.saved_cycles += pooled->cycles;
+  return true;
+}
+
+// Autocast's cast of an image needs no step of its own, unless backward keeps it. Whole cells of
+// channels load faster from the cast.
+LayerSite with_input_as_given(LayerSite site) {
+  const Layout& given = site.outline.graph.values[site.layer.input].layout;
+  LayerFacts& facts = site.facts;
+  facts.casts_input = given.dtype == DType::kFloat32 && facts.dtype != given.dtype &&
+                      given.shape == site.input.shape && !facts.needs_grad &&
+                      facts.shape.in_channels < ThinTiling::kSlots;
+  if (!facts.casts_input) return site;
+  Layout halves = site.input = given;
+  for (int64_t& stride : halves.strides) stride *= 2;
+  facts.shape.input = image_strides(halves);
+  return site;
+}
+
 }  // namespace
 
-void offer_thin_routes(const LayerSite& site, Offers& offers) {
+void offer_thin_routes(const LayerSite& general, Offers& offers) {
+  const LayerSite site = with_input_as_given(general);
   const LayerFacts& facts = site.facts;
   if (const char* obstacle = thin_obstacle(facts)) return offers.rule_out(obstacle);
   const auto fprop = plan_thin(facts, site.device(), true);
@@ -188,8 +265,11 @@ void offer_thin_routes(const LayerSite& site, Offers& offers) {
   }
   if (offers.wants(Route::kStored, nullptr)) {
     LayerDraft draft(site, "thin", stored_reason(facts), LayerDraft::Operands::kAnyStrides);
-    const BufferId y = add_stored_forward<launch_thin_store>(
-        draft, *fprop, draft.weight, fprop->conv.tiling.partials(), describe(fprop->conv));
+    BufferId y = kAbsent;
+    if (!fused || !try_to_find_winners(draft, *fprop)) {
+      y = add_stored_forward<launch_thin_store>(
+          draft, *fprop, draft.weight, fprop->conv.tiling.partials(), describe(fprop->conv));
+    }
     if (fused && draft.pending && site.reader != Reader::kOther) {
       if (site.reader == Reader::kDepthwise) draft.saved_cycles += draft.pending->saved_cycles;
       add_fused_backward(draft, *fused, fprop->cycles);

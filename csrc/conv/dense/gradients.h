@@ -29,6 +29,8 @@ struct DenseWgrad {
 
   FCB_HOST_DEVICE int32_t pitch() const { return right.channels + kExtraColumns; }
   int64_t partial_bytes() const { return int64_t{split_k} * left.channels * pitch() * 4; }
+  // Each block must have all the channels of its pixels, on both sides.
+  bool can_finish_input() const { return shares_boxes && grid_m == 1 && left.is_matrix; }
   int32_t shared_bytes() const { return wgmma * 2 * kBarrierBytes + stages * stage_bytes; }
 
   // As many as the registers allow, with wgmma.

@@ -41,6 +41,12 @@ class BoxActivator {
     pack_clamped<T>(activation_, z, words);
   }
 
+  // Of one y of the thread's channel r.
+  __device__ float value_of(int r, float y) const {
+    const float ceiling = activation_ == Activation::kRelu6 ? 6 : INFINITY;
+    return static_cast<T>(min_or_nan(Relu{}.value(affines_[r](y)), ceiling));
+  }
+
  private:
   Affine affines_[2];
   const Activation activation_;

@@ -12,12 +12,18 @@
 
 namespace fcb {
 
+enum class WgradMode {
+  kPlain,
+  kPending,    // The left operand is.
+  kFinishing,  // A covariance's input is pending. Its boxes are finished in place, and stored.
+};
+
 struct WgradParams {
   DenseWgrad wgrad;
   const void *left, *right;
   float* partials;
   const void* mask;
-  void* masked;
+  void* masked;        // Or finished.
   const void* weight;  // The covariance samples it.
   int32_t out_channels;
   Normalization pending;  // Of the left operand.
@@ -53,8 +59,10 @@ struct Centering {
 
   // A channel whose mean is many deviations would lose its variance among the squares. If its
   // sample is that concentrated, the sample's mean is the pivot: an operand then holds the
-  // differences.
-  __device__ __forceinline__ void choose(const WgradParams& params, int first_channel) {
+  // differences. `finished(r, entry)` gives the value that an entry of the input stands for.
+  template <class Finished>
+  __device__ __forceinline__ void choose(const WgradParams& params, int first_channel,
+                                         Finished finished) {
     const Patches& patches = params.wgrad.left;
     const auto entry = [&](const void* matrix, int64_t row, int r) -> float {
       const int channel = min(first_channel + 8 * r, patches.channels - 1);
@@ -67,7 +75,7 @@ struct Centering {
         if (!patches.is_matrix) {
           pixel = (pixel * patches.height.size + at.row) * patches.width.size + at.column;
         }
-        return entry(params.left, pixel, r);
+        return finished(r, entry(params.left, pixel, r));
       });
     };
     const auto of_weight = [&](int r) {
@@ -105,22 +113,32 @@ struct Centering {
 };
 
 // A box of the left operand's channels, as one thread has it.
-template <class T, bool kPending>
+template <class T, WgradMode kMode>
 class LeftChannels {
  public:
   __device__ __forceinline__ LeftChannels(const WgradParams& params, int first)
       : channel_(first + own_box_channel()), activator_(activator(params, first)) {
-    if (!kPending && params.wgrad.is_covariance) centering_.choose(params, channel_);
+    if (kMode == WgradMode::kPending || !params.wgrad.is_covariance) return;
+    centering_.choose(params, channel_, [&](int r, float entry) {
+      if constexpr (kMode == WgradMode::kFinishing) entry = activator_.value_of(r, entry);
+      return entry;
+    });
+  }
+
+  // For a panel of y that starts at `pixel`.
+  __device__ __forceinline__ void finish(const WgradParams& params, int pixel,
+                                         PanelWords& words) const {
+    activator_.apply(words);
+    const int pixels = params.wgrad.left.pixels() - pixel;
+    if (pixels < kPanelRows<T>) apply_mask<T>(mask_of_pixels(pixels), words);
   }
 
   // For a panel that starts at `pixel`. `mask()` gives the thread's bits for it.
   template <class Mask>
   __device__ __forceinline__ void edit(const WgradParams& params, int pixel, Mask mask,
                                        PanelWords& words) const {
-    if constexpr (kPending) {
-      activator_.apply(words);
-      const int pixels = params.wgrad.left.pixels() - pixel;
-      if (pixels < kPanelRows<T>) apply_mask<T>(mask_of_pixels(pixels), words);
+    if constexpr (kMode == WgradMode::kPending) {
+      finish(params, pixel, words);
     } else if (params.wgrad.is_covariance) {
       centering_.apply(words);
     } else if (params.mask) {
@@ -165,7 +183,7 @@ class LeftChannels {
 
  private:
   __device__ __forceinline__ static auto activator(const WgradParams& params, int first) {
-    if constexpr (kPending) {
+    if constexpr (kMode != WgradMode::kPlain) {
       return BoxActivator<T>(params.pending, params.wgrad.left.channels, first);
     } else {
       return nullptr;
@@ -173,7 +191,7 @@ class LeftChannels {
   }
 
   const int channel_;
-  const std::conditional_t<kPending, BoxActivator<T>, std::nullptr_t> activator_;
+  const std::conditional_t<kMode != WgradMode::kPlain, BoxActivator<T>, std::nullptr_t> activator_;
   Centering<T> centering_;
 };
 

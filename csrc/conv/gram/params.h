@@ -43,9 +43,11 @@ struct GramAlgebra {
   int32_t column_tiles() const { return ceil_div(in_channels, kTileColumns); }
 };
 
-// conv_wgrad.cu: X^T X. The weights help to choose the units.
+// conv_wgrad.cu: X^T X. The weights help to choose the units. Unless `y` is null, the kernel writes
+// `input` too, from the y that `pending` finishes. That needs DenseWgrad::can_finish_input().
 void launch_covariance_product(const Stream& stream, const GramAlgebra& algebra,
-                               const DenseWgrad& wgrad, const void* input, float* partials);
+                               const DenseWgrad& wgrad, void* input, const void* y,
+                               const Normalization& pending, float* partials);
 
 // conv/gram/forward.cu: from the covariance's partials to moments[column_tiles()][out_channels] of
 // y. `covariance` is room for [in_channels][pitch()].

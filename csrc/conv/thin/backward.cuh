@@ -50,12 +50,4 @@ __device__ __forceinline__ void activation_backward(const Normalization& norm, c
   }
 }
 
-// Calls `function(T{}, wgmma)`, with the flag as std::bool_constant.
-template <class Function>
-void with_backward_variant(const ThinConv& conv, Function function) {
-  with_flag(conv.wgmma, [&](auto wgmma) {
-    with_16_bit_type(conv.dtype, [&](auto element) { function(element, wgmma); });
-  });
-}
-
 }  // namespace fcb

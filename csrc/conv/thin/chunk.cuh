@@ -66,6 +66,11 @@ struct alignas(16) Places {
   }
 };
 
+// How many of its own positions the lane of a quad has before this one.
+__device__ __forceinline__ int held_before(int position, int lane) {
+  return (position >> 3) * 2 + min(max((position & 7) - 2 * lane, 0), 2);
+}
+
 struct ThinChunk {
   const PositionMap& map;
   int positions;  // From here on, none is a pixel.
@@ -81,8 +86,7 @@ struct ThinChunk {
   // Bit i says whether the thread's position i is a pixel.
   __device__ uint32_t pixel_mask() const {
     const int lane = threadIdx.x % 4;
-    const int held = (positions >> 3) * 2 + min(max((positions & 7) - 2 * lane, 0), 2);
-    return map.is_pixel[lane] & ~__funnelshift_lc(0, ~0u, held);
+    return map.is_pixel[lane] & ~__funnelshift_lc(0, ~0u, held_before(positions, lane));
   }
 
   __device__ Places places() const {

@@ -17,8 +17,9 @@ struct Work {
 
 Work work_of_team(const ThinConv& conv) {
   const Tiling& tiling = conv.tiling;
-  Work work{tiling.worker_rows + (tiling.longer_workers > 0)};
-  const int64_t run = std::min<int64_t>(work.rows, conv.shape.out_height);
+  const int64_t rows_per_output = conv.rows_per_output();
+  Work work{rows_per_output * (tiling.worker_rows + (tiling.longer_workers > 0))};
+  const int64_t run = std::min(work.rows, rows_per_output * tiling.height.value);
   const int in_flight = rows_in_flight(conv.pass);
   const int threads = tiling.team_size * Tiling::kWarpgroupThreads;
   const auto add_tiles = [&](int rows, double count_in_run) {
@@ -32,7 +33,8 @@ Work work_of_team(const ThinConv& conv) {
     }
   };
   add_tiles(tiling.tile_rows, run / tiling.tile_rows);
-  if (const int rest = run % tiling.tile_rows) add_tiles(rest, 1);
+  const bool repeats_row = tiling.pool.rows.kernel > 2;
+  if (const int rest = run % tiling.tile_rows + repeats_row) add_tiles(rest, 1);
   return work;
 }
 
@@ -41,9 +43,10 @@ double chunk_instructions(const ThinConv& conv) {
   const double product = 76 + 7 * conv.tiling.step_count;
   if (conv.pass == ThinPass::kMoments) return product + 117 * conv.tiling.thread_channels;
   const double unpaired = 34 * (conv.shape.out_width % 2);
-  const double channel = conv.pass == ThinPass::kPlanes   ? 347 + unpaired
-                         : conv.pass == ThinPass::kBursts ? 448 + unpaired
-                                                          : 190;
+  const double channel = conv.pass == ThinPass::kPlanes    ? 347 + unpaired
+                         : conv.pass == ThinPass::kBursts  ? 448 + unpaired
+                         : conv.pass == ThinPass::kWinners ? 310
+                                                           : 190;
   return product + 142 + channel * conv.tiling.thread_channels;
 }
 
@@ -57,7 +60,8 @@ double warpgroup_memory_cycles(const LayerFacts& layer, const DeviceFacts& devic
   const double row_bytes = 1.0 * shape.out_width / tiling.strips.value * bytes;
   const bool splits_sectors = !layer.channels_last && tiling.strips.value > 1 &&
                               shape.out_width * bytes % kSectorBytes != 0;
-  const double written = writes * tiling.tile_channels * (row_bytes + (splits_sectors ? 400 : 0));
+  const double written = (pools(conv.pass) ? 0.25 : writes) * tiling.tile_channels *
+                         (row_bytes + (splits_sectors ? 400 : 0));
   const double read =
       (shape.in_channels * shape.stride_width << tiling.row_shift) * row_bytes / tiling.team_size;
   // Each further warpgroup scatters the writes over more of DRAM's pages.
@@ -94,7 +98,10 @@ double thin_cycles(const LayerFacts& layer, const DeviceFacts& device, const Thi
       ceil_div(2 * tiling.thread_channels, tiling.teams) * ceil_div(tiling.tap_count, 8);
   const double set_up = 9000 + weight_rounds * (splits ? 1800 : 350);
   const int blocks = tiling.blocks * tiling.channel_tiles / tiling.team_size;
-  return ceil_div(blocks, device.multiprocessors) * (set_up + soft_maximum(alone, together));
+  // The last step of shared memory takes half of the L1 cache, through which the input comes.
+  const double small_cache = tiling.shared_bytes() > device.shared_bytes - (32 << 10) ? 1.005 : 1;
+  return ceil_div(blocks, device.multiprocessors) * small_cache *
+         (set_up + soft_maximum(alone, together));
 }
 
 }  // namespace fcb

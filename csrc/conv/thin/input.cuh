@@ -34,7 +34,8 @@ class InputStager {
  private:
   static constexpr int kLeastPeak = 11, kIdealPeak = 13;  // Exponents; float16 ends at 15.
   static constexpr int kRows = rows_in_flight(kPass);
-  static constexpr int kCellVectors = kSlots / kLanes<T>;  // In global memory.
+  static constexpr int kCellVectors = kSlots / kLanes<T>;                     // In global memory.
+  static constexpr bool kMayCast = !kSplit<T> && kPass < ThinPass::kWinners;  // With no backward.
   using Bits = std::conditional_t<kSplit<T>, uint32_t, uint16_t>;
 
   // A zero weight times infinity is NaN, in an output that the infinity has no part in.
@@ -180,15 +181,18 @@ class InputStager {
         uint32_t* part = words[i / kCellVectors] + i % kCellVectors * 4;
         part[0] = vector.x, part[1] = vector.y, part[2] = vector.z, part[3] = vector.w;
       }
-    } else {
+    } else if (kMayCast && conv_.casts_input) {
+      load_slots<uint32_t>(cells, pack, slots, words);
+      if constexpr (kMayCast) {
 #pragma unroll
-      for (int slot = 0; slot < kSlots; ++slot) {
-#pragma unroll
-        for (int k = 0; k < kRows; ++k) {
-          const char* address = reinterpret_cast<const char*>(cells[k]) + pack.slot_bytes[slot];
-          words[k][slot] = load_or_zero(reinterpret_cast<const Bits*>(address), slots & 1u << slot);
+        for (int i = 0; i < 4 * kRows; ++i) {
+          uint32_t* cell = words[i / 4];
+          cell[i % 4] =
+              pack_pair<T>(__uint_as_float(cell[i % 4 * 2]), __uint_as_float(cell[i % 4 * 2 + 1]));
         }
       }
+    } else {
+      load_slots<Bits>(cells, pack, slots, words);
 #pragma unroll
       for (int i = 0; i < (kSplit<T> ? 0 : 4 * kRows); ++i) {
         uint32_t* cell = words[i / 4];
@@ -203,6 +207,23 @@ class InputStager {
 #pragma unroll
       for (int i = 0; i < 4 * kCellVectors; ++i) {
         if (row < 0 || row >= shape.in_height) words[k][i] = 0;
+      }
+    }
+  }
+
+  // Each into a word of its own.
+  template <class Element>
+  __device__ __forceinline__ static void load_slots(const Bits* const (&cells)[kRows],
+                                                    const ThinTiling::ChannelPack& pack,
+                                                    uint32_t slots,
+                                                    uint32_t (&words)[kRows][kSlots]) {
+#pragma unroll
+    for (int slot = 0; slot < kSlots; ++slot) {
+#pragma unroll
+      for (int k = 0; k < kRows; ++k) {
+        const char* address = reinterpret_cast<const char*>(cells[k]) + pack.slot_bytes[slot];
+        words[k][slot] =
+            load_or_zero(reinterpret_cast<const Element*>(address), slots & 1u << slot);
       }
     }
   }

@@ -20,6 +20,7 @@
 #include "conv/thin/weights.cuh"
 #include "conv/thin/write_pixels.cuh"
 #include "conv/thin/write_planes.cuh"
+#include "conv/thin/write_pooled.cuh"
 
 namespace fcb {
 
@@ -47,6 +48,8 @@ class ThinLoop {
   __device__ auto writer() const {
     if constexpr (kPass == ThinPass::kPixels) {
       return PixelWriter<T>(conv_, channels, staging(), team.warpgroup());
+    } else if constexpr (kPass == ThinPass::kPooled) {
+      return PoolWriter<T, /*kWinners=*/false>(conv_, channels);
     } else {
       return PlaneWriter<T, kPass == ThinPass::kBursts>(conv_, channels, staging());
     }
@@ -94,7 +97,7 @@ class ThinLoop {
     for (int done = 0; done < own_rows();) {
       const ThinTile tile = tile_after(done);
       const int run_start = max(tile.row - done, 0) * width;
-      done += tile.rows;
+      done += kPools ? tile.rows / 2 : tile.rows;
 
       const StagedTile staged = stager.stage(tile);
       const bool usable = __all_sync(~0u, weights_usable_ && staged.usable);
@@ -102,7 +105,7 @@ class ThinLoop {
       const int end = (tile.rows - 1) * tiling.pitch.value + tile.width;
       const bool stops = tile.row + tile.rows == height || done == own_rows();
       const PositionMap* map = maps();
-      int pixel = tile.row * width + tile.column;
+      int pixel = tile.row * width + tile.column, row = tile.row;
       for (int position = 0; position < end; position += tiling.chunk_pitch) {
         const uint4* cells = tile_ + position;
         Accumulators y;
@@ -137,7 +140,11 @@ class ThinLoop {
                 staged.unscale * header_.weight_unscale[filter(r < channels.per_thread ? r : 0)];
           }
         }
-        epilogue(chunk, y, unscale);
+        if constexpr (kPools) {
+          epilogue(PooledRow{tile.sample, row++, tile.column, position == 0}, y, unscale);
+        } else {
+          epilogue(chunk, y, unscale);
+        }
       }
     }
   }
@@ -146,7 +153,7 @@ class ThinLoop {
   const ThinChannels channels;
 
  private:
-  static constexpr bool kIsFprop = kPass < ThinPass::kSums;
+  static constexpr bool kIsFprop = kPass < ThinPass::kSums, kPools = pools(kPass);
   // Taking the tiles backwards leaves in the L2 cache what the next kernel reads first.
   static constexpr bool kBackwards = kPass == ThinPass::kMoments;
 
@@ -180,6 +187,17 @@ class ThinLoop {
 
     ThinTile tile;
     tile.sample = tiling.strips.divide(strip);
+    const int strip_in_sample = strip - tile.sample * tiling.strips.value;
+    if constexpr (kPools) {
+      // A window's first of three rows is the last of the one before, if the team has had that.
+      const auto& [rows, columns, pooled_width] = tiling.pool;
+      const int shared_rows = rows.kernel - 2, unseen = done == 0 || row == 0 ? shared_rows : 0;
+      tile.row = 2 * row - rows.padding + shared_rows - unseen;
+      tile.rows = 2 * min(min((tiling.tile_rows - unseen) / 2, left), height - row) + unseen;
+      tile.column = 2 * strip_in_sample * pooled_width - columns.padding;
+      tile.width = tiling.strip_width;
+      return tile;
+    }
     tile.rows = min(min(tiling.tile_rows, left), kBackwards ? row + 1 : height - row);
     // Teams that start together would all load at once, then all multiply. Where the tensor
     // cores set the pace, first tiles of different heights put them out of step.
@@ -188,7 +206,7 @@ class ThinLoop {
                                           ThinTiling::kMaxWarpgroups));
     }
     tile.row = kBackwards ? row + 1 - tile.rows : row;
-    tile.column = (strip - tile.sample * tiling.strips.value) * tiling.strip_width;
+    tile.column = strip_in_sample * tiling.strip_width;
     tile.width = min(tiling.strip_width, conv_.shape.out_width - tile.column);
     return tile;
   }
@@ -214,8 +232,8 @@ class ThinLoop {
   bool weights_usable_ = false;
 };
 
-__device__ __forceinline__ float sample_scale_of(const Normalization& norm,
-                                                 const ThinChunk& chunk) {
+template <class Chunk>
+__device__ __forceinline__ float sample_scale_of(const Normalization& norm, const Chunk& chunk) {
   return norm.sample_scale.data ? load(norm.sample_scale, chunk.sample) : 1;
 }
 
@@ -234,6 +252,14 @@ void with_writing_variant(const ThinConv& conv, Function function) {
           ? function(element, wgmma, std::integral_constant<ThinPass, ThinPass::kPixels>{})
           : function(element, wgmma, std::integral_constant<ThinPass, ThinPass::kPlanes>{});
     });
+  });
+}
+
+// Calls `function(T{}, wgmma)` for a pass that takes only 16 bits.
+template <class Function>
+void with_16_bit_variant(const ThinConv& conv, Function function) {
+  with_16_bit_type(conv.dtype, [&](auto element) {
+    with_flag(conv.wgmma, [&](auto wgmma) { function(element, wgmma); });
   });
 }
 

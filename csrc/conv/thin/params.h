@@ -6,6 +6,15 @@
 
 namespace fcb {
 
+// A max pool of stride 2 behind the layer. Strips and workers' rows then count its output.
+struct ThinPool {
+  struct Axis {
+    int32_t kernel, padding, out_size;
+  };
+  Axis rows, columns;
+  int32_t strip_width;
+};
+
 // How the thin-input convolution is laid out in shared memory. conv/thin/loop.cuh has the picture.
 struct ThinTiling {
   static constexpr int kMaxChannels = 16;
@@ -80,6 +89,8 @@ struct ThinTiling {
   Tap taps[kMaxTaps];
   Step steps[kMaxSteps];
 
+  ThinPool pool;  // For the passes that pool.
+
   // In backward only.
   int32_t wgrad_rows;  // tile_rows of wgrad.
   int32_t run_count;
@@ -105,11 +116,17 @@ struct ThinTiling {
 enum class ThinPass : int32_t {
   kMoments,  // Fprop gathers its moments and writes nothing.
   kPixels,   // Fprop writes it in channels_last.
+  kPooled,   // Fprop writes its max pool in channels_last.
   kPlanes,   // Fprop writes it in NCHW.
   kBursts,   // Fprop writes it in NCHW, in aligned bursts.
+  kWinners,  // Fprop gathers its moments, and writes the y that win a max pool, and their taps.
   kSums,     // Backward's first pass gathers BatchNorm's sums.
   kWgrad,    // Backward's second pass.
 };
+
+FCB_HOST_DEVICE constexpr bool pools(ThinPass pass) {
+  return pass == ThinPass::kPooled || pass == ThinPass::kWinners;
+}
 
 // As many as the registers allow: 128 a thread with four, 168 with three, 255 with two.
 FCB_HOST_DEVICE constexpr int most_warpgroups(ThinPass pass, bool wgmma) {
@@ -131,6 +148,10 @@ struct ThinConv {
   const void* input;
   const void* weight;
   void* output;
+  bool casts_input;  // As in LayerFacts.
+
+  // Of the convolution, for each row that the tiling counts.
+  int32_t rows_per_output() const { return pools(pass) ? 2 : 1; }
 };
 
 // conv_eval.cu: output = activation(scale * batch_norm(y)). `follows_merge` says that the last
@@ -143,6 +164,11 @@ void launch_thin_centered(const Stream& stream, const ThinConv& conv, Statistics
 
 // conv_store.cu: writes y unless conv.output is null, and its moments unless `partials` is.
 void launch_thin_store(const Stream& stream, const ThinConv& conv, Moments* partials);
+
+// conv_store.cu: writes the moments of y, and of a max pool behind `norm` what MaxPoolResults calls
+// winning_y, into conv.output, and the winners.
+void launch_thin_winners(const Stream& stream, const ThinConv& conv, const Normalization& norm,
+                         Moments* partials, void* winners);
 
 // The backward of a layer whose input needs no gradient convolves again instead of reading y, and
 // writes nothing of the output's size. Both of its passes read conv.input, conv.weight and

@@ -108,7 +108,12 @@ __device__ __forceinline__ float convolve_one(const ThinConv& conv, int sample, 
     float tap_sum = 0;
 #pragma unroll 1
     for (int c = 0; c < shape.in_channels; ++c) {
-      tap_sum = fmaf(*weight, inside ? static_cast<float>(*value) : 0.f, tap_sum);
+      T element{};
+      if (inside) {
+        const bool casts = !kSplit<T> && conv.casts_input;
+        element = casts ? static_cast<T>(*reinterpret_cast<const float*>(value)) : *value;
+      }
+      tap_sum = fmaf(*weight, element, tap_sum);
       value += shape.input.channel, weight += shape.weight.channel;
     }
     sum += tap_sum;

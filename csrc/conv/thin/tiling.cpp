@@ -127,7 +127,7 @@ void size_channel_tiles(const LayerFacts& layer, int most_channels, ThinPass pas
   tiling.channel_tiles = ceil_div(channels, most_channels);
   tiling.tile_channels =
       round_up(ceil_div(channels, tiling.channel_tiles), layer.channels_last ? 16 : 8);
-  tiling.thread_channels = ceil_div(tiling.tile_channels, 32);
+  tiling.thread_channels = pools(pass) ? 2 : ceil_div(tiling.tile_channels, 32);
   const bool stacks = stacks_parts(layer.dtype, tiling), splits = parts(layer.dtype) == 2;
   const int taps = tiling.tap_count, pairs = ceil_div(taps, 2);
   // The odd cell puts a filter's taps into different banks.
@@ -141,21 +141,38 @@ void size_channel_tiles(const LayerFacts& layer, int most_channels, ThinPass pas
   tiling.staging_pitch =
       layer.channels_last ? tiling.tile_channels + kVectorBytes / bytes : plane_pitch;
   const int row_bytes = tiling.staging_pitch * bytes;
-  tiling.staging_cells = pass == ThinPass::kMoments ? 0
-                         : layer.channels_last      ? kChunk * row_bytes / kVectorBytes
-                                                    : 32 * row_bytes / kVectorBytes + 4;
+  const bool stages = pass != ThinPass::kMoments && !pools(pass);
+  tiling.staging_cells = !stages               ? 0
+                         : layer.channels_last ? kChunk * row_bytes / kVectorBytes
+                                               : 32 * row_bytes / kVectorBytes + 4;
 }
 
-void size_strips(const ConvShape& shape, int most_width, Tiling& tiling) {
-  const int width = shape.out_width;
-  const int strips = ceil_div(width, most_width);
-  tiling.strips = Divisor(strips);
-  tiling.height = Divisor(shape.out_height);
-  tiling.strip_width = strips == 1 ? width : round_up(ceil_div(width, strips), 16);
+void size_strips(int most_width, ThinConv& conv) {
+  const ConvShape32& shape = conv.shape;
+  Tiling& tiling = conv.tiling;
+  ThinPool& pool = tiling.pool;
+  if (pools(conv.pass)) {
+    // The moments need the last pixels too, where the pool has no window for them.
+    const auto windows = [](int size, const ThinPool::Axis& axis) {
+      return std::max(axis.out_size, ceil_div(size + axis.padding - (axis.kernel - 2), 2));
+    };
+    // Neighbours both compute a column that their windows share.
+    const int width = windows(shape.out_width, pool.columns),
+              shared_columns = pool.columns.kernel - 2;
+    tiling.strips = Divisor(ceil_div(width, (std::min(most_width, kChunk) - shared_columns) / 2));
+    tiling.height = Divisor(windows(shape.out_height, pool.rows));
+    pool.strip_width = ceil_div<int>(width, tiling.strips.value);
+    tiling.strip_width = 2 * pool.strip_width + shared_columns;
+  } else {
+    const int width = shape.out_width, strips = ceil_div(width, most_width);
+    tiling.strips = Divisor(strips);
+    tiling.height = Divisor(shape.out_height);
+    tiling.strip_width = strips == 1 ? width : round_up(ceil_div(width, strips), 16);
+  }
   const int pixels = kSlots >> tiling.packs[0].pixel_shift;  // No other pack's cells have fewer.
   const int halo = (shape.kernel_width - 1) / pixels * pixels / shape.stride_width;
   tiling.pitch = Divisor(round_up(tiling.strip_width + halo, 2));
-  tiling.chunk_pitch = strips == 1 ? kChunk : tiling.pitch.value;
+  tiling.chunk_pitch = tiling.strips.value == 1 && !pools(conv.pass) ? kChunk : tiling.pitch.value;
 }
 
 void size_tile(DType dtype, int rows, Tiling& tiling) {
@@ -171,7 +188,9 @@ void size_tile(DType dtype, int rows, Tiling& tiling) {
 // Replaces `best` if `conv` beats it with some height of its tiles.
 void try_tile_rows(const LayerFacts& layer, const DeviceFacts& device, ThinConv conv,
                    std::optional<ThinChoice>& best) {
-  for (int rows = 1; rows <= layer.shape.out_height; ++rows) {
+  // Pooled tiles have pairs of rows, and the first also a row of the window before.
+  const int step = conv.rows_per_output(), least = step == 1 ? 1 : 4;
+  for (int rows = least; rows < least + step * conv.tiling.height.value; rows += step) {
     size_tile(layer.dtype, rows, conv.tiling);
     if (conv.tiling.shared_bytes() > device.shared_bytes) break;
     const double cycles = thin_cycles(layer, device, conv);
@@ -183,7 +202,7 @@ void try_tile_rows(const LayerFacts& layer, const DeviceFacts& device, ThinConv 
 void try_teams(const LayerFacts& layer, const DeviceFacts& device, ThinConv conv,
                std::optional<ThinChoice>& best) {
   Tiling& tiling = conv.tiling;
-  const int64_t strip_rows = layer.shape.batch * tiling.strips.value * layer.shape.out_height;
+  const int64_t strip_rows = layer.shape.batch * tiling.strips.value * tiling.height.value;
   const int most = most_warpgroups(conv.pass, device.wgmma);
   for (int size = 1; size <= (conv.pass < ThinPass::kSums ? most : 1); ++size) {
     tiling.team_size = size;
@@ -199,10 +218,10 @@ void try_teams(const LayerFacts& layer, const DeviceFacts& device, ThinConv conv
 }
 
 std::optional<ThinChoice> choose_tiling(const LayerFacts& layer, const DeviceFacts& device,
-                                        ThinPass pass) {
-  const ConvShape& shape = layer.shape;
-  ThinConv conv{layer.dtype, device.wgmma, pass, narrow(shape)};
+                                        ThinPass pass, const ThinPool& pool = {}) {
+  ThinConv conv{layer.dtype, device.wgmma, pass, narrow(layer.shape)};
   Tiling& tiling = conv.tiling;
+  conv.casts_input = layer.casts_input, tiling.pool = pool;
   lay_out_cells(layer, tiling);
 
   constexpr int kMaxWholeWidth = 4096;
@@ -210,7 +229,7 @@ std::optional<ThinChoice> choose_tiling(const LayerFacts& layer, const DeviceFac
   for (const int most_channels : {Tiling::kTileChannels, Tiling::kTileChannels / 2}) {
     size_channel_tiles(layer, most_channels, pass, tiling);
     for (const int most_width : {kMaxWholeWidth, kChunk, kChunk / 2, kChunk / 4}) {
-      size_strips(shape, most_width, tiling);
+      size_strips(most_width, conv);
       if (tiling.strips.value > 1 && most_width > kChunk) continue;
       try_teams(layer, device, conv, best);
     }
@@ -257,6 +276,19 @@ std::optional<ThinChoice> plan_thin(const LayerFacts& layer, const DeviceFacts& 
   const double handicap =
       planes->conv.tiling.warpgroups() <= bursts->conv.tiling.warpgroups() ? 1.06 : 1;
   return bursts->cycles < handicap * planes->cycles ? bursts : planes;
+}
+
+std::optional<ThinChoice> plan_thin_pooled(const LayerFacts& layer, const DeviceFacts& device,
+                                           const Windows& pool) {
+  if (layer.dtype == DType::kFloat32 || !layer.channels_last) return std::nullopt;
+  for (const Windows::Axis& axis : {pool.height, pool.width}) {
+    if (axis.stride.value != 2 || axis.kernel < 2 || axis.kernel > 3) return std::nullopt;
+  }
+  const auto axis_of = [](const Windows::Axis& axis) {
+    return ThinPool::Axis{axis.kernel, axis.padding, static_cast<int32_t>(axis.out_size.value)};
+  };
+  return choose_tiling(layer, device, layer.needs_grad ? ThinPass::kWinners : ThinPass::kPooled,
+                       {axis_of(pool.height), axis_of(pool.width)});
 }
 
 std::optional<ThinConv> plan_thin_backward(const LayerFacts& layer, const DeviceFacts& device) {

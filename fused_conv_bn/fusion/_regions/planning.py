@@ -1,14 +1,14 @@
 """Plans a region's members for one signature, up to the first that must run alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_conv_bn import _graph
-from fused_conv_bn._graph import Concat, Graph, Layer, Node, Scalars, Upsample, Value
-from fused_conv_bn._layout import Layout, dense_layout
+from fused_conv_bn import _C, _graph
+from fused_conv_bn._graph import Concat, Graph, Layer, Node, Pool, Scalars, Upsample, Value
+from fused_conv_bn._layout import dense_layout
 from fused_conv_bn._runtime import autograd, gate, profiling
 from fused_conv_bn._runtime.cache import SignatureCache
 from fused_conv_bn._runtime.program import Obstacle, Program
@@ -86,16 +86,20 @@ class Stretch:
         self.whole = segments[self.stop - 1] if is_whole else None
 
 
-def _may_absorb(reader: Node, writer: Node, value: Layout) -> bool:
-    """The writer's value, as a shortcut or an expansion, which csrc/planner/edges.h defines."""
-    if not (isinstance(reader, Layer) and isinstance(writer, Layer)):
+def _may_absorb(reader: Node, writer: Node, values: Mapping[int, Value]) -> bool:
+    """The writer's value, by one of the rules in csrc/planner/edges.h."""
+    if not isinstance(writer, Layer):
         return False
-    if reader.residual == writer.output:
+    if isinstance(reader, Layer) and reader.residual == writer.output:  # A shortcut.
         return True
-    if reader.input != writer.output or reader.geometry is None or writer.geometry is None:
+    value = values[writer.output].layout
+    if writer.output not in reader.images() or writer.geometry is None or value.dtype.itemsize != 2:
         return False
-    is_depthwise = reader.geometry.groups == value.shape[1]
-    return is_depthwise and value.dtype.itemsize == 2 and writer.geometry[:4] == POINTWISE
+    if isinstance(reader, Pool):
+        return reader.average is None and values[writer.input].layout.shape[1] <= _C.THIN_CHANNELS
+    if not isinstance(reader, Layer) or reader.geometry is None:
+        return False
+    return reader.geometry.groups == value.shape[1] and writer.geometry[:4] == POINTWISE
 
 
 class _Planner:
@@ -141,7 +145,7 @@ class _Planner:
             {
                 index
                 for index in self._members[:-1]
-                if _may_absorb(nodes[index + 1], nodes[index], values[nodes[index].output].layout)
+                if _may_absorb(nodes[index + 1], nodes[index], values)
             }
             | self._before_concats(),
         )

@@ -11,10 +11,11 @@
 
 namespace fcb::mma {
 
-template <class T, bool kPending>
+template <class T, WgradMode kMode>
 class WgradLoop {
   using Lines = mma::Lines<T>;
-  using Left = LeftChannels<T, kPending>;
+  using Left = LeftChannels<T, kMode>;
+  static constexpr bool kPending = kMode == WgradMode::kPending;
 
  public:
   __device__ explicit WgradLoop(const WgradParams& params)
@@ -51,6 +52,7 @@ class WgradLoop {
       request(step + wgrad_.stages - 1);
       const uint32_t bits[] = {masks[0], masks[1]};
       if (step + 1 < steps) load_masks(step + 1, masks);
+      if constexpr (kMode == WgradMode::kFinishing) finish(step, left, ring.stage());
       if (own_boxes_ == 2) multiply<2>(step, left, bits, ring.stage());
       if (own_boxes_ == 1) multiply<1>(step, left, bits, ring.stage());
     }
@@ -125,6 +127,19 @@ class WgradLoop {
     __syncwarp();
   }
 
+  __device__ __forceinline__ void finish(int step, const Left (&left)[2], uint32_t stage) const {
+#pragma unroll
+    for (int m = 0; m < 2; ++m) {
+      if (m >= own_boxes_) break;
+      char* const panel = shared_at(stage) + m * kPanelBytes;
+      PanelWords words;
+      read_box<T>(panel, words);
+      left[m].finish(params_, first_pixel(step), words);
+      write_box<T>(panel, words);
+    }
+    __syncthreads();  // The right operand is all the warps' slabs.
+  }
+
   // A gradient in float32 has two sums.
   __device__ __forceinline__ static void add_up(const PanelWords& words, float (&totals)[4]) {
     if constexpr (kIsFloat32<T>) {
@@ -156,7 +171,8 @@ class WgradLoop {
       for_each_box([&](int m) {
         const auto mask = [&] { return masks[m] >> step % Lines::kOfRow * 8; };
         left[m].edit(params_, first_pixel(step), mask, words[m]);
-        if (stores()) write_box<T>(panels + m * kPanelBytes, words[m]);
+        if (kMode == WgradMode::kPlain && stores())
+          write_box<T>(panels + m * kPanelBytes, words[m]);
       });
     }
     if (!kPending && wgrad_.adds_up_left && blockIdx.x == 0) {

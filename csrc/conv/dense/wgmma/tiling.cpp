@@ -163,12 +163,11 @@ Choice<DenseConv> plan(DenseConv conv, const DenseWork& work, const DeviceFacts&
   tiling.factor_boxes = ceil_div(conv.stack * work.factor_channels, kBoxSize);
   const auto with_tile_m = [&](int tile_m) -> Choice<DenseConv> {
     tiling.tile_m = tile_m, tiling.grid_m = ceil_div(conv.out_channels, tile_m * kBoxSize);
-    // Wider tiles would overfill the registers, or leave too little room for the stages.
-    const bool has_large_buffers = bytes > 2 && work.epilogue == DenseWork::kWithShortcut;
-    const bool is_short =
-        tiling.factor_boxes > 1 || (tile_m == 2 && (tiling.factor_boxes || has_large_buffers));
+    const bool lacks_registers = tiling.factor_boxes * tile_m > 1;
+    const bool lacks_stages = tile_m == 2 && bytes > 2 && work.epilogue == DenseWork::kWithShortcut;
     cut_pixels(conv.terms[0].patches.pixel_boxes(),
-               is_short ? DenseTiling::kMaxOwnBoxesWithFactor : DenseTiling::kMaxTileN,
+               lacks_registers || lacks_stages ? DenseTiling::kMaxOwnBoxesWithFactor
+                                               : DenseTiling::kMaxTileN,
                device.multiprocessors, tiling);
     share_memory(work, device, tiling);
     auto best = try_squares(conv, work, device)

@@ -90,6 +90,7 @@ __device__ __forceinline__ void producer(const Params& params, const Tile& tile)
     const int pixel_box = tile.pixel_box(step);
     full.arrive_and_expect_tx(kBoxSize * row_bytes + mask_bytes);
     const Corner right(wgrad.right, pixel_box * kBoxSize), left(wgrad.left, pixel_box * kBoxSize);
+    if (wgrad.shares_boxes) wait_for_stores();
     for (int i = 0; i < wgrad.tile_n; ++i) {
       load_box(params.right_map, wgrad.right, right, 0, 0, tile.right_channel + i * kBoxSize,
                tile.right(stage.slot) + i * kBoxBytes, full);
@@ -108,10 +109,11 @@ __device__ __forceinline__ void producer(const Params& params, const Tile& tile)
   wait_for_stores();
 }
 
-template <class T, int kTileN, bool kPending>
+template <class T, int kTileN, WgradMode kMode>
 __device__ __forceinline__ void consumer(const Params& params, const Tile& tile, int warpgroup) {
   const DenseWgrad& wgrad = params.wgrad;
-  const LeftChannels<T, kPending> left(params, tile.left_channel(warpgroup));
+  constexpr bool kPending = kMode == WgradMode::kPending;
+  const LeftChannels<T, kMode> left(params, tile.left_channel(warpgroup));
   float sums[32 * kTileN] = {}, totals[4] = {};
   const int steps = tile.pixel_boxes();
   PipelineState stage;
@@ -122,11 +124,16 @@ __device__ __forceinline__ void consumer(const Params& params, const Tile& tile,
     PanelWords words;
     tile.barriers().full[stage.slot].wait(stage.phase);
     read_box<T>(box, words);
+    if constexpr (kMode == WgradMode::kFinishing) {
+      left.finish(params, tile.pixel_box(step) * kBoxSize, words);
+      write_box(box, words);
+      sync_threads(1, 128 * tile.tile_m);  // The right operand is all the warps' boxes.
+    }
     const auto mask = [&] {
       return reinterpret_cast<const uint32_t*>(tile.mask(stage.slot))[threadIdx.x];
     };
     left.edit(params, tile.pixel_box(step) * kBoxSize, mask, words);
-    if (!kPending && params.masked && turn.next()) write_box(box, words);
+    if (kMode == WgradMode::kPlain && params.masked && turn.next()) write_box(box, words);
     const uint64_t right = describe_boxes(place_of(tile.right(stage.slot)));
     pin(words), pin(sums), pin(totals);
     cute::warpgroup_arrive();
@@ -145,7 +152,7 @@ __device__ __forceinline__ void consumer(const Params& params, const Tile& tile,
 }
 
 // Run by the whole block. The planner chooses it for sm_90a alone.
-template <class T, int kTileN, bool kPending>
+template <class T, int kTileN, WgradMode kMode>
 __device__ __forceinline__ void run(const Params& params) {
 #ifdef CUTE_ARCH_MMA_SM90A_ENABLED
   const Tile tile(params.wgrad);
@@ -162,7 +169,7 @@ __device__ __forceinline__ void run(const Params& params) {
   const int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup < params.wgrad.tile_m) {
     if constexpr (kTileN == 4) cutlass::arch::warpgroup_reg_alloc<224>();
-    if (warpgroup < tile.tile_m) consumer<T, kTileN, kPending>(params, tile, warpgroup);
+    if (warpgroup < tile.tile_m) consumer<T, kTileN, kMode>(params, tile, warpgroup);
   } else {
     if constexpr (kTileN == 4) cutlass::arch::warpgroup_reg_dealloc<56>();
     if (uniform(threadIdx.x % 128 / 32) == 0 && cute::elect_one_sync()) producer(params, tile);
