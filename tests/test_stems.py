@@ -1,11 +1,13 @@
 """A thin layer may cast its own input, and do the work of a max pool behind it."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
+from fused_conv_bn import _checks
 from tests.edges import Case
 from tests.gpus import SMALL_AMPERE, SMALL_HOPPER
 from tests.models import programs_run
@@ -60,6 +62,23 @@ def test_a_large_stem_takes_the_pools_that_it_can(pool, trains, has, described_g
     with torch.set_grad_enabled(trains):
         fused_anew(net.train(trains))(input)
     Case(None, 0, has, "" if has == "max_pool" else "eval store").assert_features(described_gpu)
+
+
+def test_a_crop_of_a_huge_image_is_cast_by_a_copy(described_gpu):
+    net = stem_of("7x7")[0].to("meta").eval()
+    input = torch.empty(1, 8000, 100_000, 3, device="meta").movedim(-1, 1)[..., :512]
+    with torch.no_grad(), mock.patch.object(_checks, "autocast_dtype", lambda _: torch.bfloat16):
+        fused_anew(net)(input)
+    Case(None, 0, "copy eval", "eval.casts").assert_features(described_gpu)
+
+
+@pytest.mark.parametrize("depth", [dict(stride=(2, 1, 1)), dict(padding=(1, 0, 0))], ids=str)
+def test_the_thin_kernels_do_not_take_a_cropped_frames_rows_for_one(depth, described_gpu):
+    net = nn.Sequential(nn.Conv3d(3, 16, 1, **depth), nn.BatchNorm3d(16), nn.ReLU())
+    input = torch.empty(8, 1, 64, 70, 3, device="meta", dtype=torch.bfloat16).movedim(-1, 1)
+    with torch.no_grad():
+        fused_anew(net.to("meta", torch.bfloat16).eval())(input[..., :64])
+    assert [each.family for each in described_gpu[0].binary.decisions] != ["thin"]
 
 
 @pytest.mark.gpu

@@ -73,8 +73,8 @@ void describe_convolution(LayerSite& site, const Extents& out) {
   }
   describe_window(conv.axes, in, out, facts);
   // The thin family goes by strides, and a 2D view of a volume has none.
-  facts.is_2d &=
-      in[2] * filters[2] == 1 || facts.groups > 1 || shape.in_channels > ThinTiling::kMaxChannels;
+  const bool is_flat = in[2] * filters[2] * conv.axes[0].stride == 1 && !conv.axes[0].pad_before;
+  facts.is_2d &= is_flat || facts.groups > 1 || shape.in_channels > ThinTiling::kMaxChannels;
   if (!conv.is_transposed && site.input.shape[1] == shape.in_channels) {
     facts.unfolded_channels = unfolded_channels(facts);
   }

@@ -215,7 +215,8 @@ bool try_to_find_winners(LayerDraft& draft, const ThinChoice& fprop) {
 
 // Autocast's cast of an image needs no step of its own, unless backward keeps it. Whole cells of
 // channels load faster from the cast.
-LayerSite with_input_as_given(LayerSite site) {
+LayerSite with_input_as_given(const LayerSite& general) {
+  LayerSite site = general;
   const Layout& given = site.outline.graph.values[site.layer.input].layout;
   LayerFacts& facts = site.facts;
   facts.casts_input = given.dtype == DType::kFloat32 && facts.dtype != given.dtype &&
@@ -225,7 +226,7 @@ LayerSite with_input_as_given(LayerSite site) {
   Layout halves = site.input = given;
   for (int64_t& stride : halves.strides) stride *= 2;
   facts.shape.input = image_strides(halves);
-  return site;
+  return thin_obstacle(facts) ? general : site;
 }
 
 }  // namespace
