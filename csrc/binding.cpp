@@ -214,7 +214,6 @@ void bind_program(py::module_& module) {
   });
   module.attr("ROUTES") = kRouteNames;
   module.attr("DTYPES") = kDTypeNames;
-  module.attr("ACTIVATIONS") = kActivationNames;
   module.attr("THIN_CHANNELS") = ThinTiling::kMaxChannels;
   module.attr("BUFFER_ALIGNMENT") = kBufferAlignment;
 }

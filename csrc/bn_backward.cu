@@ -22,11 +22,6 @@ struct BackwardPass : Backward {
   bool corrects;  // The corrections are ready, and apply.
 };
 
-struct Add {
-  __device__ float operator()(float a, float b) const { return a + b; }
-  __device__ float2 operator()(float2 a, float2 b) const { return {a.x + b.x, a.y + b.y}; }
-};
-
 __device__ float2* corrections_of(const Backward& params) {
   return static_cast<float2*>(params.corrections);
 }

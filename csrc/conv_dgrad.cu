@@ -361,7 +361,6 @@ __global__ void __launch_bounds__(kBackwardThreads<kSize, kStride>, 1)
 void launch_depthwise_dgrad_wgrad(const Stream& stream, const DepthwiseConv& conv,
                                   const Backward& backward, const ConvGradients& gradients,
                                   Activation of_input) {
-  if (!gradients.input && !gradients.weight.data) return;
   using namespace depthwise;
   with_variant<DepthwiseInput::kPending>(
       conv, [&](auto element, auto size, auto stride, auto input) {

@@ -1,4 +1,5 @@
-// Convolutions whose epilogue normalises, scales and activates: y never reaches memory.
+// Convolutions whose epilogue normalises, scales and activates: y never reaches memory, but where
+// the thin family centres it for backward.
 #include "conv/dense/clamp.cuh"
 #include "conv/dense/epilogue.cuh"
 #include "conv/dense/loops.cuh"

@@ -76,11 +76,14 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma, ThinPass::kWinners>, 1)
   Moments moments[2] = {};
   loop.prepare();
   loop.run([&](const PooledRow& row, Accumulators& y, auto&) {
-    round_to<T>(y);
+    const ChannelPairs<T> rounded(y);
     const uint32_t mask = writer.pixel_mask(row);
 #pragma unroll
-    for (int r = 0; r < 2; ++r) moments[r] = add_values(moments[r], y[r], 1, mask);
-    writer.write(row, y);
+    for (int r = 0; r < 2; ++r) {
+      rounded.unpack(r, y[r]);
+      moments[r] = add_values(moments[r], y[r], 1, mask);
+    }
+    writer.write(row, rounded);
   });
   write_moments(conv, loop, moments, partials);
 }

@@ -7,7 +7,6 @@
 #include "conv/grouped/wgrad_loop.cuh"
 #include "conv/tf32_wgrad/loop.cuh"
 #include "conv/thin/backward.cuh"
-#include "conv/thin/tiling.h"
 #include "conv/thin/wgrad.cuh"
 #include "conv/wgrad_partials.h"
 
@@ -85,7 +84,7 @@ __global__ void __launch_bounds__(32 * kMergeWarps)
 #pragma unroll 8
   for (int worker = warp; worker < workers; worker += kMergeWarps) {
     const float4 partial = partials[worker * worker_vectors];
-    sum = {sum.x + partial.x, sum.y + partial.y, sum.z + partial.z, sum.w + partial.w};
+    sum = sum + partial;
   }
   warp_sums[warp][lane] = sum;
   __syncthreads();
@@ -112,9 +111,8 @@ __global__ void __launch_bounds__(32 * kMergeWarps)
 
 }  // namespace
 
-void launch_thin_wgrad(const Stream& stream, const ThinConv& planned, const Backward& backward,
+void launch_thin_wgrad(const Stream& stream, const ThinConv& conv, const Backward& backward,
                        const ConvGradients& gradients) {
-  const ThinConv conv = for_wgrad(planned);
   with_16_bit_variant(conv, [&](auto element, auto wgmma) {
     using T = decltype(element);
     launch_thin<thin_wgrad_kernel<T, wgmma()>>(stream, conv, backward,

@@ -4,7 +4,6 @@ from typing import Any
 SOURCE_DIGEST: str
 ROUTES: list[str]
 DTYPES: list[str]
-ACTIVATIONS: list[str]
 THIN_CHANNELS: int
 BUFFER_ALIGNMENT: int
 

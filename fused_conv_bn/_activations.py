@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 
 class Activation(NamedTuple):
-    name: str  # A member of _C.Activation.
+    name: str  # One of kActivationNames, in csrc/python/graph.h.
     slope: float = 0.0  # LeakyReLU's, or ELU's alpha. PReLU is a LeakyReLU with `slopes`.
 
 

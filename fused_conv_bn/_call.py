@@ -16,7 +16,7 @@ Sizes = tuple[int, ...]  # One for each axis of the image.
 
 
 class Call(NamedTuple):
-    """The arguments of ``forward``. With no ``weight``, ``input`` is the convolution's output."""
+    """The arguments of ``forward``. With no ``weight``, there is no convolution."""
 
     input: Tensor
     weight: Tensor | None

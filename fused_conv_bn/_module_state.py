@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 TENSORS = ("weight", "bias", "running_mean", "running_var")
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def origin(function: Callable[..., Any]) -> str:

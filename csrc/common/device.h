@@ -6,6 +6,8 @@
 
 namespace fcb {
 
+constexpr int kReservedSharedBytes = 1024;  // By the driver, for each block.
+
 struct DeviceFacts {
   int32_t index = 0;
   int32_t multiprocessors = 0;

@@ -104,6 +104,18 @@ __device__ __forceinline__ uint4 pack(const float (&values)[kLanes<T>]) {
   return {words[0], words[1], words[2], words[3]};
 }
 
+__device__ __forceinline__ float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+__device__ __forceinline__ float4 operator+(float4 a, float4 b) {
+  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
+struct Add {
+  template <class Value>
+  __device__ Value operator()(const Value& a, const Value& b) const {
+    return a + b;
+  }
+};
+
 // The first of every four lanes gets their sum.
 __device__ __forceinline__ float2 add_quad(float2 pair) {
 #pragma unroll

@@ -59,7 +59,8 @@ struct LaunchGrid {
       : blocks(blocks), cluster_depth(cluster_depth) {}
 };
 
-// The kernel must call wait_for_previous_kernel() before it touches global memory.
+// The kernel must call wait_for_previous_kernel() before it touches global memory, but for weights
+// that the kernel before is known not to write.
 template <auto kKernel, class... Args>
 void launch(const Stream& stream, LaunchGrid grid, int threads, int shared_bytes,
             const Args&... args) {

@@ -18,6 +18,7 @@ struct BasicConvShape {
   Size padding_height, padding_width;
   Strides input, weight;
 
+  FCB_HOST_DEVICE Size taps() const { return kernel_height * kernel_width; }
   FCB_HOST_DEVICE Size out_pixels() const { return out_height * out_width; }
 };
 

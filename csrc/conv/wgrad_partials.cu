@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = threadIdx.x / lanes; i < (own < values ? partials.count : 0); i += teams) {
     const auto term = *reinterpret_cast<const float4*>(terms + i * floats +
                                                        (i & partials.stack - 1) * depth.value);
-    sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
+    sum = sum + term;
   }
   sums[threadIdx.x] = sum;
   __syncthreads();

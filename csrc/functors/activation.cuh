@@ -34,6 +34,11 @@ struct Relu6 {
   __device__ float gradient(float z, float g) const { return passes(z) ? g : 0; }
 };
 
+// Either of those two, without a branch.
+__device__ __forceinline__ float clamped(Activation activation, float z) {
+  return min_or_nan(max_or_nan(z, 0), activation == Activation::kRelu6 ? 6 : INFINITY);
+}
+
 struct LeakyRelu {
   float slope;
   __device__ float value(float z) const { return passes(z) ? z : z * slope; }

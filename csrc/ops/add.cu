@@ -42,7 +42,6 @@ __global__ void __launch_bounds__(kThreads)
 
 void launch_add(const Stream& stream, DType dtype, int64_t elements, const void* first,
                 const void* second, void* sum) {
-  if (elements == 0) return;
   with_type(dtype, [&](auto element) {
     using T = decltype(element);
     launch<add_kernel<T>>(stream, ceil_div<int64_t>(elements, kThreads * kInFlight * kLanes<T>),

@@ -41,8 +41,6 @@ struct Vectors {
   }
 };
 
-__device__ __forceinline__ float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
-
 // The sum of matrix[i * stride] * vector[i], for i from `first` to below `end` in steps of `step`.
 template <class W>
 __device__ __forceinline__ float2 dot(const W* matrix, int stride, const float2* vector, int first,
@@ -184,7 +182,7 @@ __device__ __forceinline__ void finish_pending_sums(const Excitation& excitation
 #pragma unroll 4
   for (int split = 0; split < excitation.splits; ++split) {
     const float4 own = static_cast<const float4*>(sums.of_splits)[split * pitch + index];
-    total = {total.x + own.x, total.y + own.y, total.z + own.z, total.w + own.w};
+    total = total + own;
   }
   const float factor = gate(excitation.hard_gate, logit),
               addend = grad_mean * (1.0f / excitation.pixels);

@@ -158,11 +158,8 @@ __global__ void __launch_bounds__(kThreads, kPending ? 2 : 3)
       Affine affine[kLanes<T>];
       float z[kLanes<T>];
       affines.read(place, affine), unpack<T>(output, z);
-      const float ceiling = pending.activation == Activation::kRelu6 ? 6 : INFINITY;
 #pragma unroll
-      for (int i = 0; i < kLanes<T>; ++i) {
-        z[i] = min_or_nan(Relu{}.value(affine[i](z[i])), ceiling);
-      }
+      for (int i = 0; i < kLanes<T>; ++i) z[i] = clamped(pending.activation, affine[i](z[i]));
       output = pack<T>(z);
     }
     static_cast<uint4*>(results.output)[own] = output;

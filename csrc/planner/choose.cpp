@@ -49,9 +49,9 @@ void pad_channels(const LayerSite& site, LayerFacts& facts) {
     return;
   }
   ConvShape& shape = facts.shape;
-  const bool is_thin = !is_depthwise && site.input.shape[1] <= ThinTiling::kMaxChannels &&
-                       (facts.is_2d || facts.unfolded_channels);
-  shape.in_channels = is_thin ? site.input.shape[1] : round_up<int64_t>(shape.in_channels, 8);
+  const bool stays_thin = !is_depthwise && site.input.shape[1] <= ThinTiling::kMaxChannels &&
+                          (facts.is_2d || facts.unfolded_channels);
+  shape.in_channels = stays_thin ? site.input.shape[1] : round_up<int64_t>(shape.in_channels, 8);
   shape.out_channels = round_up<int64_t>(shape.out_channels, 8);
   if (is_depthwise) facts.groups = shape.out_channels;
 }
@@ -74,7 +74,7 @@ void describe_convolution(LayerSite& site, const Extents& out) {
   describe_window(conv.axes, in, out, facts);
   // The thin family goes by strides, and a 2D view of a volume has none.
   const bool is_flat = in[2] * filters[2] * conv.axes[0].stride == 1 && !conv.axes[0].pad_before;
-  facts.is_2d &= is_flat || facts.groups > 1 || shape.in_channels > ThinTiling::kMaxChannels;
+  facts.is_2d &= is_flat || facts.groups > 1 || !is_thin(shape);
   if (!conv.is_transposed && site.input.shape[1] == shape.in_channels) {
     facts.unfolded_channels = unfolded_channels(facts);
   }
@@ -110,7 +110,7 @@ LayerSite describe(const Outline& outline, const Layer& layer) {
   facts.normalizes = layer.normalizes, facts.is_inner = layer.output != outline.graph.output();
   facts.activation = layer.activation, facts.has_slopes = layer.slopes != kAbsent;
   facts.has_residual = layer.residual != kAbsent;
-  facts.residual_after_activation = layer.residual_after_activation;
+  facts.residual_after_activation = facts.has_residual && layer.residual_after_activation;
   facts.has_sample_scale = layer.sample_scale != kAbsent;
   if (layer.conv) {
     describe_convolution(site, size);
@@ -138,8 +138,8 @@ Reader find_reader(const LayerSite& site) {
   const auto* const next = std::get_if<Layer>(&node);
   if (!next || next->input != layer.output) return Reader::kOther;
   const LayerSite reader = describe(site.outline, *next);
-  const bool is_served = reader.facts.is_2d && !depthwise_obstacle(reader.facts) &&
-                         depthwise_forms_gradient(reader.facts);
+  const bool is_served =
+      reader.facts.is_2d && suits_depthwise(reader.facts) && depthwise_forms_gradient(reader.facts);
   return is_served && site.output().agrees_with(reader.dense(reader.input.shape))
              ? Reader::kDepthwise
              : Reader::kOther;
@@ -183,12 +183,10 @@ Drafted draft_node(const Outline& outline, const Layer& layer) {
     offers.rule_out(layer.conv->is_transposed ? "the convolution is transposed"
                                               : "the convolution is 3D");
   } else {
-    const bool is_thin = site.facts.shape.in_channels <= ThinTiling::kMaxChannels;
     if (site.facts.groups == 1) {
-      (is_thin ? offer_thin_routes : offer_dense_routes)(site, offers);
+      (is_thin(site.facts.shape) ? offer_thin_routes : offer_dense_routes)(site, offers);
     } else {
-      (depthwise_obstacle(site.facts) ? offer_grouped_routes : offer_depthwise_routes)(site,
-                                                                                       offers);
+      (suits_depthwise(site.facts) ? offer_depthwise_routes : offer_grouped_routes)(site, offers);
     }
     offer_gram_route(site, offers);
   }

@@ -142,8 +142,7 @@ void add_dense_gradients(LayerDraft& draft, BufferId grad_y, const Pending* pend
 
 void add_fastest_gradients(LayerDraft& draft, BufferId grad_y) {
   const LayerFacts& facts = draft.site.facts;
-  const bool is_dense =
-      facts.is_2d && facts.shape.in_channels > ThinTiling::kMaxChannels && !dense_obstacle(facts);
+  const bool is_dense = facts.is_2d && !is_thin(facts.shape) && !dense_obstacle(facts);
   // On wgmma, a layer whose gradients we are faster at takes `stored`.
   if (is_dense && !takes_wgmma(facts.dtype, draft.device()))
     return add_dense_gradients(draft, grad_y, nullptr);

@@ -183,8 +183,7 @@ void offer_expansion(LayerDraft& draft) {
   if (!facts.is_2d || epilogue_obstacle(facts)) return;
   if (!facts.has_convolution || facts.groups != 1 || shape.padding_height + shape.padding_width)
     return;
-  if (shape.kernel_height * shape.kernel_width * shape.stride_height * shape.stride_width > 1)
-    return;
+  if (shape.taps() * shape.stride_height * shape.stride_width > 1) return;
   draft.expansion = {draft.input, draft.weight, draft.norm, draft.cycles()};
 }
 

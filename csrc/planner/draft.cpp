@@ -62,6 +62,10 @@ BufferId Draft::bytes(const char* name, int64_t count) {
   return tensor(name, Layout::dense(DType::kFloat32, shape, false));
 }
 
+BufferId Draft::room_for_sums(int64_t channels, int32_t count) {
+  return bytes("sums", channels * count * 2 * sizeof(float));
+}
+
 BufferId Draft::conform(PassId pass, BufferId id, const Layout& wanted) {
   if (id == kAbsent || layout(id).agrees_with(wanted)) return id;
   const auto [begin, end] = outline_->copies.equal_range(id);

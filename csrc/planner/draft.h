@@ -37,6 +37,8 @@ class Draft {
 
   BufferId tensor(const char* name, const Layout& layout);
   BufferId bytes(const char* name, int64_t count);
+  // Room for so many pairs of sums for each of so many channels.
+  BufferId room_for_sums(int64_t channels, int32_t count);
 
   // The buffer itself if it has the layout, or else a copy that the pass makes.
   BufferId conform(PassId pass, BufferId id, const Layout& layout);

@@ -153,7 +153,7 @@ class GramDraft : public LayerDraft {
   void offer_mask(BufferId g, BufferId partials, const StepForPartials& finish) {
     const LayerFacts& facts = site.facts;
     // A residual that is added afterwards needs the gradient as it came.
-    if (facts.has_residual && facts.residual_after_activation) return;
+    if (facts.residual_after_activation) return;
     reduction = {memory_cycles(facts.output_bytes(), device()), mask(), facts.activation};
     reduction->instead = {product(grad_output, kAbsent, kAbsent, partials)};
     reduction->masked = g;

@@ -25,10 +25,6 @@ bool LayerDraft::operands_need_grad() const {
   return needs_grad(site.layer.input) || (site.layer.conv && needs_grad(site.layer.conv->weight));
 }
 
-BufferId LayerDraft::room_for_sums(int64_t channels, int32_t count) {
-  return bytes("sums", channels * count * 2 * sizeof(float));
-}
-
 BackwardOperands LayerDraft::start_backward(BufferId y) {
   const LayerFacts& facts = site.facts;
   BackwardOperands backward{};
@@ -84,7 +80,7 @@ void LayerDraft::gather_sums(const BackwardOperands& backward, BufferId g) {
             Direction::kEither};
   };
   // A residual that is added afterwards needs the whole gradient, as it came.
-  const bool passes_on = site.facts.has_residual && site.facts.residual_after_activation;
+  const bool passes_on = site.facts.residual_after_activation;
   if (g != kAbsent && saved_kind == SavedActivation::kMask && !passes_on)
     output_join = {steps[kBackward].size(), step_with};
   add(kBackward, step_with({}));

@@ -160,7 +160,7 @@ void LayerDraft::gather_statistics(BufferId y) {
 
 Step LayerDraft::apply_step(BufferId y, const NormOperands& norm) const {
   const Sweep sweep = site.sweep;
-  const bool after_activation = site.facts.has_residual && site.facts.residual_after_activation;
+  const bool after_activation = site.facts.residual_after_activation;
   return {"apply",
           (2 + site.facts.has_residual) * pass_cycles() + kPassStartCycles,
           norm.buffers() + Buffers{y, residual, slopes.buffer},

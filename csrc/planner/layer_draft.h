@@ -68,8 +68,6 @@ class LayerDraft : public Draft {
   bool operands_need_grad() const;
   // With none of the results.
   BackwardOperands start_backward(BufferId y);
-  // Room for so many pairs of sums for each of so many channels.
-  BufferId room_for_sums(int64_t channels, int32_t count);
   BackwardOperands with_vector_gradients(BackwardOperands backward);
   // Whether anything depends on the first pass.
   bool needs_sums() const;

@@ -30,7 +30,7 @@ struct LayerFacts {
   Activation activation = Activation::kNone;
   bool has_slopes = false;
   bool has_residual = false;
-  bool residual_after_activation = false;
+  bool residual_after_activation = false;  // Only if it has one.
   bool has_sample_scale = false;
 
   int64_t values_per_channel() const { return shape.batch * shape.out_pixels(); }
@@ -49,8 +49,7 @@ struct LayerFacts {
   }
   // Whether backward reads the activation's derivative off the output.
   bool shows_derivative() const {
-    return !needs_y() && is_inner && clamps(activation) &&
-           !(has_residual && residual_after_activation);
+    return !needs_y() && is_inner && clamps(activation) && !residual_after_activation;
   }
   // A residual that went into the activation may be overwritten before backward, so it is not kept.
   SavedActivation saved_by_passes() const {

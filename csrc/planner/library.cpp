@@ -86,11 +86,10 @@ class Library {
       if (pass != ConvPass::kWgrad) pass = when == kForward ? ConvPass::kDgrad : ConvPass::kFprop;
     }
     Axes axes = site_.layer.conv->axes;
-    for (Axis& axis : axes) axis.pad_after = axis.pad_before;
     if (site_.facts.unfolded_channels) axes.back() = {};
     const auto dense = [&](BufferId id) { return site_.dense(draft_.layout(id).shape); };
     const CudnnConv conv{
-        pass, site_.facts.channels_last, dense(input), dense(weight), dense(output), axes, groups_};
+        pass, site_.facts.channels_last, dense(input), dense(weight), dense(output), axes};
     const BufferId workspace = draft_.bytes("workspace", 0);  // The engine will say how much.
     const LibraryConv action{conv, input, weight, output, workspace};
     if (pass == ConvPass::kFprop) {
@@ -186,7 +185,7 @@ class Library {
 // Against the dense family.
 double handicap_of(const LayerDraft& draft) {
   const LayerFacts& facts = draft.site.facts;
-  if (facts.shape.in_channels <= ThinTiling::kMaxChannels || facts.groups != 1) return 0;
+  if (is_thin(facts.shape) || facts.groups != 1) return 0;
   // With backward, the estimates are too rough to settle a near tie, and our launches cost the host
   // less.
   if (facts.needs_grad) return 0.03 * draft.cycles();

@@ -9,10 +9,6 @@
 namespace fcb {
 namespace {
 
-bool is_thin(const LayerFacts& layer) {
-  return layer.shape.in_channels <= ThinTiling::kMaxChannels;
-}
-
 // Of any one of fprop, dgrad and wgrad.
 double product_cycles(const LayerFacts& layer, const DeviceFacts& device, double rate) {
   if (layer.unfolded_channels) {
@@ -23,7 +19,7 @@ double product_cycles(const LayerFacts& layer, const DeviceFacts& device, double
     return product_cycles(unfolded, device, rate);
   }
   const ConvShape& shape = layer.shape;
-  const int64_t taps = shape.kernel_height * shape.kernel_width;
+  const int64_t taps = shape.taps();
   const double seen = std::min(1.0, 1.0 * taps / (shape.stride_height * shape.stride_width));
   const double memory = memory_cycles(layer.output_bytes() + seen * layer.input_bytes(), device);
   if (layer.groups > 1) {
@@ -40,14 +36,16 @@ double product_cycles(const LayerFacts& layer, const DeviceFacts& device, double
   const int lanes = kVectorBytes / element_bytes(layer.dtype);
   const bool pads = lanes == 8 && shape.in_channels < 8;
   // On Hopper, a tap of few channels takes it almost as long as one of 64.
-  const int64_t least_depth = device.wgmma && lanes == 8 && taps > 1 && !is_thin(layer) ? 56 : 0;
-  const double products = 1.0 * layer.values_per_channel() * taps *
-                          round_up<int64_t>(shape.out_channels, is_thin(layer) && !pads ? 32 : 64) *
-                          std::max(round_up<int64_t>(shape.in_channels, lanes), least_depth);
+  const int64_t least_depth =
+      device.wgmma && lanes == 8 && taps > 1 && !is_thin(layer.shape) ? 56 : 0;
+  const double products =
+      1.0 * layer.values_per_channel() * taps *
+      round_up<int64_t>(shape.out_channels, is_thin(layer.shape) && !pads ? 32 : 64) *
+      std::max(round_up<int64_t>(shape.in_channels, lanes), least_depth);
   const double best = 3300 * rate / 2048;
-  const double bytes_per_cycle = std::min(best, pads                         ? 350
-                                                : is_thin(layer) && taps > 1 ? 1024
-                                                                             : best);
+  const double bytes_per_cycle = std::min(best, pads                               ? 350
+                                                : is_thin(layer.shape) && taps > 1 ? 1024
+                                                                                   : best);
   const double compute =
       products * element_bytes(layer.dtype) / (bytes_per_cycle * device.multiprocessors);
   // In NCHW it also transposes the input and the output.
@@ -63,8 +61,8 @@ double tiled_wgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) {
   const double start = is_tf32 ? 38000 : 22000, products_per_cycle = is_tf32 ? 430 : 1750;
   const bool is_narrow = out == 64 && (is_tf32 || in == 64);
   const double slowdown = is_narrow ? (is_tf32 ? 1.85 : 1.55) : in % 128 || out % 128 ? 1.2 : 1.04;
-  return start + slowdown * shape.kernel_height * shape.kernel_width * in * out *
-                     layer.values_per_channel() / (products_per_cycle * device.multiprocessors);
+  return start + slowdown * shape.taps() * in * out * layer.values_per_channel() /
+                     (products_per_cycle * device.multiprocessors);
 }
 
 }  // namespace
@@ -75,25 +73,24 @@ double library_fprop_cycles(const LayerFacts& layer, const DeviceFacts& device) 
   constexpr double kHostCycles = 12000;
   constexpr double kCyclesOfDepth = 3.5;  // However few the pixels are.
   const ConvShape& shape = layer.shape;
-  const double depth = shape.kernel_height * shape.kernel_width * shape.in_channels / layer.groups;
+  const double depth = shape.taps() * shape.in_channels / layer.groups;
   const double cycles =
       std::max(product_cycles(layer, device, tensor_rate(device)), kCyclesOfDepth * depth) +
       kStartCycles;
-  return is_thin(layer) ? cycles + kHostCycles : std::max(cycles, kHostCycles);
+  return is_thin(layer.shape) ? cycles + kHostCycles : std::max(cycles, kHostCycles);
 }
 
 double library_wgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) {
   const bool is_tf32 = layer.dtype == DType::kFloat32 && layer.allows_tf32;
   // wgmma cannot transpose TF32 operands, so on Hopper this takes over twice as long.
   const bool is_slow = is_tf32 && device.architecture == 90;
-  const bool has_taps =
-      layer.shape.kernel_height * layer.shape.kernel_width > 1 && layer.groups == 1;
+  const bool has_taps = layer.shape.taps() > 1 && layer.groups == 1;
   if (suits_halo_wgrad(layer, device) ||
-      (is_slow && has_taps && layer.channels_last && !is_thin(layer)))
+      (is_slow && has_taps && layer.channels_last && !is_thin(layer.shape)))
     return tiled_wgrad_cycles(layer, device);
   constexpr double kStartCycles = 44000;
   const double rate = tensor_rate(device) * (is_slow ? 0.39 : 1);
-  const double share = is_tf32 && has_taps && is_thin(layer) ? 2.4 : 0.81;
+  const double share = is_tf32 && has_taps && is_thin(layer.shape) ? 2.4 : 0.81;
   return share * product_cycles(layer, device, rate) + kStartCycles;
 }
 
@@ -101,7 +98,7 @@ double library_dgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) 
   const double written = memory_cycles(layer.input_bytes() + layer.output_bytes(), device);
   // Its tiles have at least 64 of the input's channels, and on Hopper they are all multiplied.
   const ConvShape& shape = layer.shape;
-  const bool wastes_tiles = suits_halo_wgrad(layer, device) && !is_thin(layer) &&
+  const bool wastes_tiles = suits_halo_wgrad(layer, device) && !is_thin(layer.shape) &&
                             2 * shape.in_channels <= std::min<int64_t>(shape.out_channels, 64);
   return std::max(library_fprop_cycles(layer, device) * (wastes_tiles ? 1.5 : 1), 1.5 * written);
 }
@@ -112,7 +109,7 @@ int32_t padded_group_channels(const LayerFacts& layer) {
   const ConvShape& shape = layer.shape;
   if (!layer.has_convolution || !layer.is_2d || layer.groups == 1 ||
       layer.dtype == DType::kFloat32 || !layer.channels_last ||
-      shape.in_channels != shape.out_channels || shape.kernel_height * shape.kernel_width == 1 ||
+      shape.in_channels != shape.out_channels || shape.taps() == 1 ||
       layer.output_bytes() < (4 << 20)) {
     return 0;
   }

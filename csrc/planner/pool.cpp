@@ -31,7 +31,7 @@ void add_writers_sums(Draft& draft, BackwardOperands sums, BufferId winning_y) {
   const double cycles = memory_cycles(2.0 * out.bytes(), draft.device()) + kSmallKernelCycles;
   draft.reduction = {cycles};
   draft.reduction->sums = sums;
-  sums.partials = draft.bytes("sums", out.shape[1] * sweep.partials() * 2 * sizeof(float));
+  sums.partials = draft.room_for_sums(out.shape[1], sweep.partials());
   draft.add(kBackward,
             {"sums", cycles, sums.reads(), sums.writes() + Buffers{sums.corrections, sums.partials},
              [=](const Frame& frame) { launch_sums(frame.stream, sums.at(frame)); }});

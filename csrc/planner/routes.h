@@ -93,7 +93,7 @@ inline void save_for_passes(LayerDraft& draft) {
   draft.save_activation(kind, int64_t{sweep.steps} * sweep.blocks() * Sweep::kThreads);
 }
 
-// The forward of the stored route, on the thin or the dense family. It returns y.
+// The forward of the stored route, on the thin, dense or grouped family. It returns y.
 template <auto kLaunchStore, class Planned>
 BufferId add_stored_forward(LayerDraft& draft, const Choice<Planned>& choice, BufferId weight,
                             int32_t partials, Tiles tiles) {

@@ -45,10 +45,11 @@ void add_fused_backward(LayerDraft& draft, const ThinConv& planned, double fprop
     draft.exchange_corrections(backward);
   }
   if (!draft.operands_need_grad()) return;
+  const ThinOperands wgrad{for_wgrad(planned), conv.input, conv.weight, kAbsent};
   const auto gradients = draft.weight_gradient(thin_backward_workspace_bytes(planned), true);
   draft.add(kBackward,
             {"thin_wgrad", 2 * fprop_cycles, reads, gradients.buffers(), [=](const Frame& frame) {
-               launch_thin_wgrad(frame.stream, conv.at(frame), backward.at(frame),
+               launch_thin_wgrad(frame.stream, wgrad.at(frame), backward.at(frame),
                                  gradients.at(frame));
              }});
 }

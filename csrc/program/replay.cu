@@ -8,6 +8,7 @@
 #include <list>
 #include <mutex>
 
+#include "common/capture.h"
 #include "common/launch.cuh"
 #include "program/replay.h"
 
@@ -87,26 +88,6 @@ Pool& pool() {
   }();
   return *instance;
 }
-
-bool succeeded(cudaError_t status) {
-  if (status != cudaSuccess) cudaGetLastError();  // Or the next call would report it again.
-  return status == cudaSuccess;
-}
-
-// In the default mode, a call that allocates or frees spoils any capture of the user's in progress.
-class ScopedCaptureMode {
- public:
-  explicit ScopedCaptureMode(cudaStreamCaptureMode mode)
-      : mode_(mode), changed_(succeeded(cudaThreadExchangeStreamCaptureMode(&mode_))) {}
-  ScopedCaptureMode(const ScopedCaptureMode&) = delete;
-  ~ScopedCaptureMode() {
-    if (changed_) succeeded(cudaThreadExchangeStreamCaptureMode(&mode_));
-  }
-
- private:
-  cudaStreamCaptureMode mode_;
-  const bool changed_;
-};
 
 // Destroys only graphs of the thread's current context, and the others wait for a thread of theirs.
 // Their context may be gone, and on a thread that has none the runtime would create one.
@@ -268,13 +249,7 @@ ReplayCache::~ReplayCache() {
 }
 
 ReplayCache::Outcome ReplayCache::replay(const Stream& stream, const Key& key) {
-  if (state_->unreplayable) return Outcome::kMissed;
-  const auto handle = static_cast<cudaStream_t>(stream.handle);
-  // The question fails for the legacy stream while a blocking stream is being captured.
-  cudaStreamCaptureStatus status;
-  if (!succeeded(cudaStreamIsCapturing(handle, &status)) || status != cudaStreamCaptureStatusNone) {
-    return Outcome::kMissed;
-  }
+  if (state_->unreplayable || is_capturing(stream)) return Outcome::kMissed;
 
   std::unique_lock lock(pool().mutex);
   const uint64_t now = ++pool().clock;
@@ -288,7 +263,8 @@ ReplayCache::Outcome ReplayCache::replay(const Stream& stream, const Key& key) {
   lock.unlock();
 
   graph.launching.lock();
-  const cudaError_t launched = cudaGraphLaunch(graph.executable, handle);
+  const cudaError_t launched =
+      cudaGraphLaunch(graph.executable, static_cast<cudaStream_t>(stream.handle));
   graph.launching.unlock();
   --graph.users;
   check(launched, "launching a graph");

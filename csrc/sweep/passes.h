@@ -70,7 +70,7 @@ struct Backward {
   bool batch_statistics;
   float inverse_count;  // Of a channel's values.
   bool centered;        // `y` holds y - mean.
-  bool rounds_y;        // Forward normalised a stored y, so wgrad must round the one it recomputes.
+  bool rounds_y;        // Forward normalised a stored y, so backward rounds the one it recomputes.
   const void* y;
   const void* grad_output;
   // Unless it is null, the first pass adds it to grad_output, with a mask, or the second to grad_y.

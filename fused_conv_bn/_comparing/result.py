@@ -44,7 +44,7 @@ class Operation:
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """docs/api.md describes the fields."""
+    """docs/compare.md describes the fields."""
 
     setting: str
     is_right: bool | None

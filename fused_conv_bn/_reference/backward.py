@@ -164,7 +164,7 @@ class _Builder:
             output = F.prelu(z, self._value(node, "slopes", kept).float())
         elif "mask" in kept:
             mask = _unpadded(kept["mask"], z.shape).reshape(z.shape).float()
-            output = z * activations.derivative(activation, mask)
+            output = z * torch.where(mask > 0, mask, slope)
             if node.residual is None:  # The next layer may need its values.
                 output = _grafted(activations.value(activation, z.detach()), output)
         else:

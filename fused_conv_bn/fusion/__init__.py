@@ -1,8 +1,9 @@
 """Fuses the layers of an existing model.
 
 ``_tracer`` records a module's forward, and the guards of that record. ``_matching`` finds the
-chains in it, and ``_codegen`` writes a new forward that checks the guards and calls ``_layer``.
-``_blocks`` picks among such forwards, and ``_binding`` attaches the result to the module.
+chains in it, and ``_codegen`` writes a new forward that checks the guards and runs ``_regions``,
+or ``_layer`` for a chain alone. ``_blocks`` picks among such forwards, and ``_binding`` attaches
+the result to the module.
 """
 
 import warnings

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from fused_conv_bn._checks import PLAIN_TYPES
+from fused_conv_bn._module_state import STATISTICS
 from fused_conv_bn._torch_compat import has_storage
 from fused_conv_bn.fusion._tracer import formulas
 from fused_conv_bn.fusion._tracer.guards import Guards
 from fused_conv_bn.fusion._tracer.nodes import NORMS, Node, Role, is_constant
-
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def sizes_first(nodes: list[Node]) -> list[Node]:
@@ -70,7 +69,7 @@ def guard_statistics(nodes: list[Node], chains: Sequence[Sequence[Node]], guards
 def are_apart(norms: list[nn.Module], others: list[Tensor]) -> bool:
     """Whether no statistic of these BatchNorms is another's, or one of the other tensors."""
     identify = _itself if torch.compiler.is_compiling() else _address
-    tensors = [norm._buffers.get(name) for norm in norms for name in _STATISTICS]
+    tensors = [norm._buffers.get(name) for norm in norms for name in STATISTICS]
     statistics = [identify(tensor) for tensor in tensors if tensor is not None]
     distinct = set(statistics)
     return len(distinct) == len(statistics) and not any(identify(t) in distinct for t in others)

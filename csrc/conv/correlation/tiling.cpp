@@ -153,7 +153,7 @@ std::optional<Choice<Correlation>> plan_correlation(const LayerFacts& layer,
   const double products = share_lines(cycles, most_blocks, correlation);
 
   const double read = memory_cycles(layer.input_bytes() / correlation.rows.spacing, device);
-  const double elements = shape.in_channels * shape.kernel_height * shape.kernel_width;
+  const double elements = shape.in_channels * shape.taps();
   const double filters = ceil_div(shape.out_channels, device.multiprocessors) *
                          (kSmallKernelCycles + elements * elements / 8);
   const double start = 12000 + 5000 * correlation.frames_across * correlation.frames_down;

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "common/capture.h"
 #include "conv/cudnn/benchmark.h"
 #include "conv/cudnn/engines.h"
 #include "conv/cudnn/handle.h"
@@ -87,22 +88,13 @@ bool has_32_bit_indices(const CudnnConv& conv) {
          INT32_MAX;
 }
 
-bool is_capturing(const Stream& stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  if (cudaStreamIsCapturing(static_cast<cudaStream_t>(stream.handle), &status) == cudaSuccess) {
-    return status != cudaStreamCaptureStatusNone;
-  }
-  cudaGetLastError();  // The default stream answers so while a stream that it waits for captures.
-  return true;
-}
-
 }  // namespace
 
 std::shared_ptr<const CudnnPlan> plan_cudnn(const Stream& stream, const CudnnConv& conv,
                                             const CudnnSettings& settings,
                                             const Allocator& allocate) {
   if (!settings.enabled || !has_32_bit_indices(conv) || !load_cudnn()) return nullptr;
-  const RelaxedCaptureMode relaxed;
+  const ScopedCaptureMode relaxed(cudaStreamCaptureModeRelaxed);
   PlanCache& cache = plan_cache();
 
   // A timing's winner differs from run to run, and with it the rounding.

@@ -11,14 +11,13 @@ namespace fcb {
 
 enum class ConvPass : int32_t { kFprop, kDgrad, kWgrad };
 
-// The tensors have one dtype, are dense in one memory format, and are aligned to 16 bytes. The two
-// sides of an axis have the same padding.
+// The tensors have one dtype, are dense in one memory format, and are aligned to 16 bytes. An axis
+// has its pad_before on both sides.
 struct CudnnConv {
   ConvPass pass;
   bool channels_last;
   Layout input, weight, output;  // Or their gradients.
   Axes axes;
-  int64_t groups;
 };
 
 // PyTorch's switches.

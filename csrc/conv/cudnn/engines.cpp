@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "common/capture.h"
 #include "conv/cudnn/handle.h"
 #include "conv/cudnn/operation.h"
 
@@ -48,7 +49,7 @@ class EnginePlan final : public CudnnPlan {
   }
 
   ~EnginePlan() override {
-    const RelaxedCaptureMode relaxed;
+    const ScopedCaptureMode relaxed(cudaStreamCaptureModeRelaxed);
     plan_.reset();
   }
 
@@ -56,7 +57,7 @@ class EnginePlan final : public CudnnPlan {
 
   bool launch(const Stream& stream, void* input, void* weight, void* output,
               void* workspace) const override try {
-    const RelaxedCaptureMode relaxed;
+    const ScopedCaptureMode relaxed(cudaStreamCaptureModeRelaxed);
     const cudnnHandle_t handle = cudnn_handle(stream);
     int64_t ids[] = {kInputId, kWeightId, kOutputId};
     void* addresses[] = {input, weight, output};

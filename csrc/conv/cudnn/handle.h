@@ -16,20 +16,4 @@ bool load_cudnn();
 // if cuDNN refuses.
 cudnnHandle_t cudnn_handle(const Stream& stream);
 
-// While it lives, this thread may allocate and load code without breaking a stream capture, be it
-// its own or another thread's. cuDNN does both for a new handle, a new plan and a first launch.
-class RelaxedCaptureMode {
- public:
-  RelaxedCaptureMode() { exchange(); }
-  RelaxedCaptureMode(const RelaxedCaptureMode&) = delete;
-  ~RelaxedCaptureMode() { exchange(); }
-
- private:
-  void exchange() {
-    if (cudaThreadExchangeStreamCaptureMode(&mode_) != cudaSuccess) cudaGetLastError();
-  }
-
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
 }  // namespace fcb

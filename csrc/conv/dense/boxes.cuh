@@ -10,9 +10,8 @@
 // thread four slices of four words.
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
-
 #include "common/elements.cuh"
+#include "common/mma.cuh"
 #include "common/ptx.cuh"
 #include "conv/dense/params.h"
 
@@ -119,10 +118,6 @@ __device__ __forceinline__ uint32_t* own_float(char* box, int index, uint32_t sl
          ((index / 4 * 8 + index % 2) * kBoxSize + slab / 2 * 32);
 }
 
-__device__ __forceinline__ void read_transposed(const cute::uint128_t* vector, uint32_t* words) {
-  cute::SM75_U16x8_LDSM_T::copy(*vector, words[0], words[1], words[2], words[3]);
-}
-
 // The four words of a slice, as the warp of that slab would hold them.
 template <class T>
 __device__ __forceinline__ void read_slice(char* box, int slab, int slice, uint32_t* words) {
@@ -130,7 +125,7 @@ __device__ __forceinline__ void read_slice(char* box, int slab, int slice, uint3
 #pragma unroll
     for (int i = 0; i < 4; ++i) words[i] = own_float(box, i, slab)[slice * 8 * kBoxSize];
   } else {
-    read_transposed(own_vector(box, own_box_pixel(), slab) + slice * 128, words);
+    load_matrices<true>(own_vector(box, own_box_pixel(), slab) + slice * 128, words);
   }
 }
 

@@ -34,17 +34,13 @@ class BoxActivator {
     float z[kValues];
     unpack_box<T>(words, z);
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) {
-      const auto [mean, gain, shift] = affines_[channel_of_value(i)];
-      z[i] = fmaf(z[i] - mean, gain, shift);
-    }
+    for (int i = 0; i < kValues; ++i) z[i] = affines_[channel_of_value(i)](z[i]);
     pack_clamped<T>(activation_, z, words);
   }
 
   // Of one y of the thread's channel r.
   __device__ float value_of(int r, float y) const {
-    const float ceiling = activation_ == Activation::kRelu6 ? 6 : INFINITY;
-    return static_cast<T>(min_or_nan(Relu{}.value(affines_[r](y)), ceiling));
+    return static_cast<T>(clamped(activation_, affines_[r](y)));
   }
 
  private:

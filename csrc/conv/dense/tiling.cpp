@@ -33,7 +33,7 @@ const char* dense_obstacle(const LayerFacts& layer) {
                     layer.dilation_width)) {
     return "the dense kernels need a stride of at most 8, and a filter and padding below 128";
   }
-  const int64_t depth = shape.in_channels * shape.kernel_height * shape.kernel_width;
+  const int64_t depth = shape.in_channels * shape.taps();
   if (std::max({layer.values_per_channel(), shape.batch * shape.in_height * shape.in_width,
                 depth}) >= kIndexLimit) {
     return "the tensors are too large for the dense kernels' 32-bit indices";
@@ -69,10 +69,10 @@ std::optional<DenseConv> describe_dense_dgrad(const LayerFacts& layer) {
   turned.padding_width = (shape.kernel_width - 1) * layer.dilation_width - shape.padding_width;
   if (shape.stride_height * shape.stride_width == 1) {
     turned.out_height = shape.in_height, turned.out_width = shape.in_width;
-  } else if (shape.kernel_height * shape.kernel_width > 1) {
+  } else if (shape.taps() > 1) {
     return std::nullopt;
   }
-  const int64_t depth = turned.in_channels * shape.kernel_height * shape.kernel_width;
+  const int64_t depth = turned.in_channels * shape.taps();
   if (std::min(turned.padding_height, turned.padding_width) < 0 || depth >= kIndexLimit) {
     return std::nullopt;
   }

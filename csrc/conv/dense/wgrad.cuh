@@ -139,7 +139,7 @@ class LeftChannels {
                                        PanelWords& words) const {
     if constexpr (kMode == WgradMode::kPending) {
       finish(params, pixel, words);
-    } else if (params.wgrad.is_covariance) {
+    } else if (kMode == WgradMode::kFinishing || params.wgrad.is_covariance) {
       centering_.apply(words);
     } else if (params.mask) {
       apply_mask<T>(mask(), words);

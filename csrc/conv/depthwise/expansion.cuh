@@ -9,8 +9,7 @@
 // A sector's weights stand in the order that leaves each lane with 4 adjacent channels of a pixel.
 #pragma once
 
-#include <cute/arch/mma_sm80.hpp>
-
+#include "common/mma.cuh"
 #include "conv/depthwise/tile.cuh"
 #include "functors/activation.cuh"
 #include "functors/normalize.cuh"
@@ -105,9 +104,6 @@ class ExpandedRows {
   }
 
  private:
-  using Mma = std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                                 cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-
   __device__ static uint32_t start() { return shared_address(shared_memory()); }
 
   template <class Function>
@@ -134,10 +130,10 @@ class ExpandedRows {
         do {
           const uint4 x = load_shared_matrices(source + depth);
           const uint4 w = load_shared_matrices(weights + depth);
-          Mma::fma(d[0].x, d[0].y, d[1].x, d[1].y, x.x, x.y, x.z, x.w, w.x, w.y, d[0].x, d[0].y,
-                   d[1].x, d[1].y);
-          Mma::fma(d[0].z, d[0].w, d[1].z, d[1].w, x.x, x.y, x.z, x.w, w.z, w.w, d[0].z, d[0].w,
-                   d[1].z, d[1].w);
+          MmaSync<T>::fma(d[0].x, d[0].y, d[1].x, d[1].y, x.x, x.y, x.z, x.w, w.x, w.y, d[0].x,
+                          d[0].y, d[1].x, d[1].y);
+          MmaSync<T>::fma(d[0].z, d[0].w, d[1].z, d[1].w, x.x, x.y, x.z, x.w, w.z, w.w, d[0].z,
+                          d[0].w, d[1].z, d[1].w);
         } while ((depth += 2 * kVectorBytes) < of_.vectors.value * kVectorBytes);
 #pragma unroll
         for (int i = 0; i < 2; ++i) {

@@ -69,7 +69,7 @@ class InputFinisher {
         add_product_if(exist, i, g.y, 1, sums.z), add_product_if(exist, i, g.y, d.y, sums.w);
       }
     });
-    own_sums() = added(own_sums(), sums);
+    own_sums() = own_sums() + sums;
   }
 
   // Adds up the block's runs in a fixed order, once a barrier has followed the last of them.
@@ -77,8 +77,7 @@ class InputFinisher {
     if (place.run > 0 || place.channel() >= channels) return;
     float4 total{};
 #pragma unroll 1
-    for (int run = 0; run < place.runs; ++run)
-      total = added(total, (&own_sums())[run * place.pairs]);
+    for (int run = 0; run < place.runs; ++run) total = total + (&own_sums())[run * place.pairs];
     static_cast<float4*>(pending_.partials)[(own_partial() * channels + place.channel()) / 2] =
         total;
   }
@@ -101,10 +100,6 @@ class InputFinisher {
   template <class Function>
   __device__ static float2 derived(Function activation, float2 z, float2 gradient) {
     return {activation.gradient(z.x, gradient.x), activation.gradient(z.y, gradient.y)};
-  }
-
-  __device__ static float4 added(float4 a, float4 b) {
-    return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
   }
 
   // There are no registers to spare for these. The sums are the first channel's, then the second's.

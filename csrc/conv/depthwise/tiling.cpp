@@ -13,7 +13,6 @@ using Tiling = DepthwiseTiling;
 constexpr int kRun = Tiling::kRun;
 constexpr int kWarpThreads = 32;
 constexpr int kMaxBlocksPerSm = 16;
-constexpr int kReservedSharedBytes = 1024;  // By the driver, for each block.
 constexpr int kSharedGranule = 128;
 constexpr int kMaxStrips = 65535;
 constexpr int64_t kExtentLimit = int64_t{1} << 20;
@@ -228,34 +227,20 @@ Choice<Tiling> choose_tiling(const Task& task) {
 
 }  // namespace
 
-const char* depthwise_obstacle(const LayerFacts& layer) {
+bool suits_depthwise(const LayerFacts& layer) {
   const ConvShape& shape = layer.shape;
-  if (!layer.has_convolution) return "there is no convolution";
-  if (layer.groups != shape.in_channels || layer.groups != shape.out_channels) {
-    return "the depthwise kernels need one input and one output channel in each group";
-  }
-  if (layer.dtype == DType::kFloat32) return "the depthwise kernels need a 16-bit type";
-  if (!layer.channels_last) return "the depthwise kernels need channels_last";
-  if (shape.out_channels % 8 != 0) return "the depthwise kernels need a multiple of 8 channels";
   const int64_t size = shape.kernel_height;
-  if (shape.kernel_width != size || (size != 3 && size != 5) || layer.dilated()) {
-    return "the depthwise kernels need a 3x3 or 5x5 filter without dilation";
-  }
-  if (shape.stride_height != shape.stride_width || shape.stride_height > 2) {
-    return "the depthwise kernels need a stride of 1 or 2, the same both ways";
-  }
-  if (std::max(shape.padding_height, shape.padding_width) >= size) {
-    return "the depthwise kernels need padding that is smaller than the filter";
-  }
-  if (std::min({shape.batch, shape.out_channels, shape.in_height, shape.in_width}) == 0) {
-    return "the input is empty";
-  }
-  if (std::max({shape.out_channels, shape.in_height, shape.in_width}) > kExtentLimit ||
-      shape.batch > kIndexLimit / (shape.in_height + size) ||
-      (shape.in_width + size) * shape.out_channels > kIndexLimit / 2) {
-    return "the tensor has too many rows, or too long ones, for the depthwise kernels";
-  }
-  return nullptr;
+  const bool has_format =
+      layer.dtype != DType::kFloat32 && layer.channels_last && shape.out_channels % 8 == 0;
+  const bool has_window = shape.kernel_width == size && (size == 3 || size == 5) &&
+                          !layer.dilated() && shape.stride_height == shape.stride_width &&
+                          shape.stride_height <= 2 &&
+                          std::max(shape.padding_height, shape.padding_width) < size;
+  const bool fits_indices =
+      std::max({shape.out_channels, shape.in_height, shape.in_width}) <= kExtentLimit &&
+      shape.batch <= kIndexLimit / (shape.in_height + size) &&
+      (shape.in_width + size) * shape.out_channels <= kIndexLimit / 2;
+  return layer.is_depthwise() && has_format && has_window && fits_indices;
 }
 
 DepthwiseConv plan_depthwise(const LayerFacts& layer, DepthwiseInput input,
@@ -301,7 +286,7 @@ std::optional<Choice<DirectDepthwise>> plan_direct_depthwise(const LayerFacts& l
     return size + DirectDepthwise::kRows * stride + 2 * padding;
   };
   if (std::max({layer.input_bytes() / vector_bytes, layer.output_bytes() / vector_bytes,
-                1.0 * shape.out_channels * shape.kernel_height * shape.kernel_width,
+                1.0 * shape.out_channels * shape.taps(),
                 reach(shape.in_height, shape.stride_height, shape.padding_height),
                 reach(shape.in_width, shape.stride_width, shape.padding_width),
                 1.0 * layer.dilation_height, 1.0 * layer.dilation_width}) >= kIndexLimit) {

@@ -10,9 +10,9 @@
 
 namespace fcb {
 
-// Why the depthwise kernels cannot serve the convolution, or null if they may. They also need every
+// Whether the depthwise kernels can serve the convolution. They also need every
 // tensor but the weight to be dense, channels_last and aligned to 16 bytes.
-const char* depthwise_obstacle(const LayerFacts& layer);
+bool suits_depthwise(const LayerFacts& layer);
 
 DepthwiseConv plan_depthwise(const LayerFacts& layer, DepthwiseInput input,
                              const DeviceFacts& device);

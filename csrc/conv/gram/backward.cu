@@ -22,13 +22,6 @@ __device__ __forceinline__ Value reduce_block(Value value, Merge merge) {
   return result;
 }
 
-struct Add {
-  template <class Value>
-  __device__ Value operator()(const Value& a, const Value& b) const {
-    return a + b;
-  }
-};
-
 struct Larger {
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };

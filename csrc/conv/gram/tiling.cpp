@@ -19,7 +19,7 @@ double small_product_cycles(const GramAlgebra& algebra, const DeviceFacts& devic
 
 const char* gram_obstacle(const LayerFacts& layer) {
   const ConvShape& shape = layer.shape;
-  if (shape.kernel_height * shape.kernel_width > 1 || shape.padding_height + shape.padding_width) {
+  if (shape.taps() > 1 || shape.padding_height + shape.padding_width) {
     return "the Gram route needs a 1x1 convolution without padding";
   }
   if (!layer.batch_statistics) return "running statistics need no pass to gather them";

@@ -137,10 +137,11 @@ class Loop {
         const int2 offsets = chunk_table()[chunk + lane / 16];
         uint32_t right[kPairs][4], left[4];
 #pragma unroll
-        for (int p = 0; p < kPairs; ++p) load_matrices<kIsDgrad>(weights[p] + offsets.y, right[p]);
+        for (int p = 0; p < kPairs; ++p)
+          load_matrices<kIsDgrad>(shared(weights[p] + offsets.y), right[p]);
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
-          load_matrices<false>(pixels[r] + offsets.x, left);
+          load_matrices<false>(shared(pixels[r] + offsets.x), left);
 #pragma unroll
           for (int c = 0; c < kChunks; ++c)
             multiply<T, depth()>(left, right[c / 2], c % 2, sums[r][c]);

@@ -5,12 +5,12 @@
 // Groups narrower than a chunk are multiplied together, with zeros between them in the weights.
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/mma_sm80.hpp>
 
 #include "common/elements.cuh"
 #include "common/launch.cuh"
+#include "common/mma.cuh"
 #include "conv/grouped/params.h"
 
 namespace fcb::grouped {
@@ -23,14 +23,6 @@ __device__ __forceinline__ char* shared(int offset) {
   return grouped_memory + offset;
 }
 
-// Lanes 8 i to 8 i + 7 name the rows of matrix i.
-template <bool kTransposed>
-__device__ __forceinline__ void load_matrices(int offset, uint32_t (&words)[4]) {
-  using Load = std::conditional_t<kTransposed, cute::SM75_U16x8_LDSM_T, cute::SM75_U32x4_LDSM_N>;
-  Load::copy(*reinterpret_cast<const Vector*>(shared(offset)), words[0], words[1], words[2],
-             words[3]);
-}
-
 // `right` has two chunks of columns: both of their first halves, and then both second ones. With
 // kDepth 8 only the first halves count.
 template <class T, int kDepth = 16>
@@ -39,10 +31,8 @@ __device__ __forceinline__ void multiply(const uint32_t (&left)[4], const uint32
   constexpr bool kHalf = std::is_same_v<T, __half>;
   auto& [a, b, c, d] = sums;
   if constexpr (kDepth == 16) {
-    std::conditional_t<kHalf, cute::SM80_16x8x16_F32F16F16F32_TN,
-                       cute::SM80_16x8x16_F32BF16BF16F32_TN>::fma(a, b, c, d, left[0], left[1],
-                                                                  left[2], left[3], right[chunk],
-                                                                  right[chunk + 2], a, b, c, d);
+    MmaSync<T>::fma(a, b, c, d, left[0], left[1], left[2], left[3], right[chunk], right[chunk + 2],
+                    a, b, c, d);
   } else {
     std::conditional_t<kHalf, cute::SM80_16x8x8_F32F16F16F32_TN,
                        cute::SM80_16x8x8_F32BF16BF16F32_TN>::fma(a, b, c, d, left[0], left[1],

@@ -205,7 +205,7 @@ const char* grouped_obstacle(const LayerFacts& layer) {
       kWidestBundle) {
     return "the groups are too wide for the grouped kernels";
   }
-  const int64_t taps = shape.kernel_height * shape.kernel_width;
+  const int64_t taps = shape.taps();
   if (std::max(shape.stride_height, shape.stride_width) > 2 || taps > kMostTaps ||
       std::max({shape.kernel_height * layer.dilation_height,
                 shape.kernel_width * layer.dilation_width, shape.padding_height,

@@ -69,11 +69,11 @@ class WgradLoop {
         uint32_t right[kPairs][4], left[4];
 #pragma unroll
         for (int p = 0; p < kPairs; ++p)
-          load_matrices<true>(stage + gradients[p] + at * tiling_.out_pitch, right[p]);
+          load_matrices<true>(shared(stage + gradients[p] + at * tiling_.out_pitch), right[p]);
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
-          load_matrices<true>(exists ? stage + tiling_.halo + pixel.in_halo + inputs[r] : zeros(),
-                              left);
+          load_matrices<true>(
+              shared(exists ? stage + tiling_.halo + pixel.in_halo + inputs[r] : zeros()), left);
 #pragma unroll
           for (int c = 0; c < kChunks; ++c) multiply<T>(left, right[c / 2], c % 2, sums_[r][c]);
         }

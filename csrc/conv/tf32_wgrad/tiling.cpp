@@ -13,13 +13,11 @@ using Window = Wgrad::Window;
 constexpr int kBanks = 32, kVectorFloats = kVectorBytes / 4;
 constexpr int kBlockColumns = Wgrad::kWarps * Wgrad::kManyColumns;
 
-bool is_thin(const ConvShape& shape) { return shape.in_channels <= ThinTiling::kMaxChannels; }
-
 bool is_served(const LayerFacts& layer) {
   const ConvShape& shape = layer.shape;
   if (layer.dtype != DType::kFloat32 || !layer.allows_tf32 || !layer.is_2d || layer.groups > 1)
     return false;
-  const int64_t taps = shape.kernel_height * shape.kernel_width;
+  const int64_t taps = shape.taps();
   const bool has_vectors = layer.channels_last && shape.in_channels % kVectorFloats == 0;
   constexpr int64_t kMostChannels = 1 << 13;
   const int64_t pixels = std::max(shape.in_height * shape.in_width, shape.out_pixels());

@@ -112,6 +112,10 @@ struct ThinTiling {
   }
 };
 
+inline bool is_thin(const ConvShape& shape) {
+  return shape.in_channels <= ThinTiling::kMaxChannels;
+}
+
 // What becomes of a convolved chunk.
 enum class ThinPass : int32_t {
   kMoments,  // Fprop gathers its moments and writes nothing.
@@ -177,7 +181,8 @@ void launch_thin_winners(const Stream& stream, const ThinConv& conv, const Norma
 // conv_recompute.cu: gathers BatchNorm's sums, then calls launch_merge_sums.
 void launch_thin_sums(const Stream& stream, const ThinConv& conv, const Backward& backward);
 
-// conv_wgrad.cu: writes gradients.weight. Batch statistics need launch_thin_sums first.
+// conv_wgrad.cu: writes gradients.weight, with the tiling of for_wgrad. Batch statistics need
+// launch_thin_sums first.
 void launch_thin_wgrad(const Stream& stream, const ThinConv& conv, const Backward& backward,
                        const ConvGradients& gradients);
 

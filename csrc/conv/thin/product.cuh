@@ -1,11 +1,10 @@
 // Three ways to convolve a chunk. They leave the same values in the same registers.
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/mma_sm80.hpp>
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
+#include "common/mma.cuh"
 #include "conv/thin/chunk.cuh"
 
 namespace fcb {
@@ -58,13 +57,6 @@ __device__ __forceinline__ void multiply_wgmma(const ThinTiling& tiling, const u
 template <class T>
 __device__ __forceinline__ void multiply_mma(const ThinTiling& tiling, const uint4* weights,
                                              const uint4* input, Accumulators& y) {
-  using Instruction =
-      std::conditional_t<std::is_same_v<Operand<T>, __half>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                         cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-  const auto load_matrices = [](const uint4* row, uint32_t (&words)[4]) {
-    cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(row), words[0],
-                                  words[1], words[2], words[3]);
-  };
   const uint32_t thread = fresh_thread_index();
   const int warp = thread / 32 % 4, matrix = thread % 32 / 8, row = thread % 8;
   weights += (2 * warp + matrix % 2) * core_pitch(tiling) + row;
@@ -76,14 +68,14 @@ __device__ __forceinline__ void multiply_mma(const ThinTiling& tiling, const uin
   for (int index = 0; index < tiling.step_count; ++index) {
     const ThinTiling::Step step = tiling.steps[index];
     uint32_t a[4], b[4];
-    load_matrices(weights + (step.weights & 0xffff) + matrix / 2 * (step.weights >> 16), a);
+    load_matrices<false>(weights + (step.weights & 0xffff) + matrix / 2 * (step.weights >> 16), a);
     const uint4* cells = input + (step.input & 0xffff) + matrix % 2 * (step.input >> 16);
 #pragma unroll
     for (int j = 0; j < kPairs; ++j) {
-      if (j % 2 == 0) load_matrices(cells + 8 * j, b);
+      if (j % 2 == 0) load_matrices<false>(cells + 8 * j, b);
       float &d0 = y[0][2 * j], &d1 = y[0][2 * j + 1], &d2 = y[1][2 * j], &d3 = y[1][2 * j + 1];
-      Instruction::fma(d0, d1, d2, d3, a[0], a[1], a[2], a[3], b[j % 2 * 2], b[j % 2 * 2 + 1], d0,
-                       d1, d2, d3);
+      MmaSync<Operand<T>>::fma(d0, d1, d2, d3, a[0], a[1], a[2], a[3], b[j % 2 * 2],
+                               b[j % 2 * 2 + 1], d0, d1, d2, d3);
     }
   }
 }
@@ -97,7 +89,7 @@ __device__ __forceinline__ float convolve_one(const ThinConv& conv, int sample, 
   const T* filter = static_cast<const T*>(conv.weight) + channel * shape.weight.outer;
   float sum = 0;
 #pragma unroll 1
-  for (int tap = 0; tap < shape.kernel_height * shape.kernel_width; ++tap) {
+  for (int tap = 0; tap < shape.taps(); ++tap) {
     const int row = tap / shape.kernel_width;
     const int column = tap - row * shape.kernel_width;
     const int y = out_row * shape.stride_height - shape.padding_height + row;

@@ -4,8 +4,7 @@
 // chunk is used, the copy of the one that most likely comes next starts.
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
-
+#include "common/mma.cuh"
 #include "conv/thin/chunk.cuh"
 
 namespace fcb {
@@ -33,12 +32,6 @@ __device__ __forceinline__ void keep_pixels(const ThinChunk& chunk, PackedChunk&
     const uint32_t kept = spread_top_bits(mask << (7 - bit), mask << (6 - bit), 2 * j / 8);
     words[0][j] &= kept, words[1][j] &= kept;
   }
-}
-
-// Each lane names a row of one of four 8 x 8 matrices, and gets two elements of a column of each.
-__device__ __forceinline__ void load_transposed(const void* row, uint32_t* words) {
-  cute::SM75_U16x8_LDSM_T::copy(*static_cast<const cute::uint128_t*>(row), words[0], words[1],
-                                words[2], words[3]);
 }
 
 template <class T>
@@ -108,8 +101,8 @@ class PixelReader {
     const T* first = staging_ + min(thread / 32 * 8 + r * kTransposedGap, channels_.count - 8);
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
-      load_transposed(first + places[8 * quarter] * conv_.tiling.staging_pitch,
-                      words + 4 * quarter);
+      load_matrices<true>(first + places[8 * quarter] * conv_.tiling.staging_pitch,
+                          words + 4 * quarter);
     }
   }
 

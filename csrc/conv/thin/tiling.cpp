@@ -242,9 +242,6 @@ std::optional<ThinChoice> choose_tiling(const LayerFacts& layer, const DeviceFac
 
 const char* thin_obstacle(const LayerFacts& layer) {
   const ConvShape& shape = layer.shape;
-  if (!layer.has_convolution) return "there is no convolution to fuse";
-  if (shape.in_channels > Tiling::kMaxChannels) return "the input has more than 16 channels";
-  if (layer.groups != 1) return "the convolution is grouped";
   if (layer.dilated()) return "the convolution is dilated";
   if (std::max(shape.kernel_height, shape.kernel_width) > Tiling::kMaxKernel) {
     return "the kernel is larger than 7";
@@ -292,9 +289,8 @@ std::optional<ThinChoice> plan_thin_pooled(const LayerFacts& layer, const Device
 }
 
 std::optional<ThinConv> plan_thin_backward(const LayerFacts& layer, const DeviceFacts& device) {
-  if (thin_obstacle(layer) || layer.has_residual || layer.dtype == DType::kFloat32 ||
-      !layer.channels_last || layer.shape.out_channels % kSlots != 0 ||
-      layer.values_per_channel() >= kIndexLimit) {
+  if (layer.has_residual || layer.dtype == DType::kFloat32 || !layer.channels_last ||
+      layer.shape.out_channels % kSlots != 0 || layer.values_per_channel() >= kIndexLimit) {
     return std::nullopt;
   }
   auto choice = choose_tiling(layer, device, ThinPass::kSums);

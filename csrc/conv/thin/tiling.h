@@ -12,7 +12,7 @@ namespace fcb {
 
 using ThinChoice = Choice<ThinConv>;
 
-// Why the thin-input kernels cannot serve the convolution, or null if they may.
+// Why these kernels cannot serve a thin convolution that has no groups, or null if they may.
 const char* thin_obstacle(const LayerFacts& layer);
 
 // Empty if no tiling fits in shared memory.

@@ -112,8 +112,6 @@ class ThinWgrad {
 
   // One ldmatrix brings 16 positions of two taps.
   __device__ __forceinline__ void add_mma(const uint4* cells, const PackedChunk& grad_y) {
-    using Instruction = std::conditional_t<kHalf, cute::SM80_16x8x16_F32F16F16F32_TN,
-                                           cute::SM80_16x8x16_F32BF16BF16F32_TN>;
     const int lane = fresh_thread_index() % 32;
 #pragma unroll
     for (int index = 0; index < kMaxRuns; ++index) {
@@ -125,12 +123,12 @@ class ThinWgrad {
 #pragma unroll
         for (int j = 0; j < kPairs; j += 2) {
           uint32_t b[4];
-          load_transposed(rows + 8 * j, b);
+          load_matrices<true>(rows + 8 * j, b);
 #pragma unroll
           for (int k = 0; k < 2; ++k) {
             float* d = sums_[index] + 4 * (tap + k);
-            Instruction::fma(d[0], d[1], d[2], d[3], grad_y[0][j], grad_y[1][j], grad_y[0][j + 1],
-                             grad_y[1][j + 1], b[2 * k], b[2 * k + 1], d[0], d[1], d[2], d[3]);
+            MmaSync<T>::fma(d[0], d[1], d[2], d[3], grad_y[0][j], grad_y[1][j], grad_y[0][j + 1],
+                            grad_y[1][j + 1], b[2 * k], b[2 * k + 1], d[0], d[1], d[2], d[3]);
           }
         }
       }

@@ -15,6 +15,25 @@ struct PooledRow {
   bool starts_tile;  // A window that ends on such a row is another team's, or above the image.
 };
 
+// A chunk's values, rounded. Each word has the thread's two channels at one position.
+template <class T>
+struct ChannelPairs {
+  uint32_t words[2 * kPairs];
+
+  __device__ __forceinline__ explicit ChannelPairs(const Accumulators& values) {
+#pragma unroll
+    for (int i = 0; i < 2 * kPairs; ++i) words[i] = pack_pair<T>(values[0][i], values[1][i]);
+  }
+
+  __device__ __forceinline__ void unpack(int r, float (&values)[2 * kPairs]) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kPairs; ++i) {
+      const float2 pair = unpack_pair<T>(words[i]);
+      values[i] = r ? pair.y : pair.x;
+    }
+  }
+};
+
 // What ThinPass::kWinners needs besides. A channel's winner is its largest y times the sign of its
 // gain, and the first of equals. A NaN need not win, since it spoils the channel's statistics.
 struct WinnerOptions {
@@ -44,6 +63,10 @@ class PoolWriter {
   }
 
   __device__ __forceinline__ void write(const PooledRow& at, const Accumulators& values) {
+    write(at, ChannelPairs<T>(values));
+  }
+
+  __device__ __forceinline__ void write(const PooledRow& at, const ChannelPairs<T>& values) {
     const ThinPool& pool = conv_.tiling.pool;
     Maximum maxima[kPairs];
     pool_columns(at, values, maxima);
@@ -92,13 +115,13 @@ class PoolWriter {
     return min(in_image, conv_.tiling.strip_width);
   }
 
-  __device__ __forceinline__ void pool_columns(const PooledRow& at, const Accumulators& values,
+  __device__ __forceinline__ void pool_columns(const PooledRow& at, const ChannelPairs<T>& values,
                                                Maximum (&maxima)[kPairs]) const {
     const int lane = fresh_thread_index() % 4;
     uint32_t words[2 * kPairs];
 #pragma unroll
     for (int i = 0; i < 2 * kPairs; ++i) {
-      words[i] = pack_pair<T>(values[0][i], values[1][i]) ^ (kWinners ? signs_ : 0);
+      words[i] = values.words[i] ^ (kWinners ? signs_ : 0);
     }
     if (const int end = end_of(at); end < conv_.tiling.strip_width) {
       const int inside = held_before(end, lane);

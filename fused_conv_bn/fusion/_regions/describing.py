@@ -12,13 +12,12 @@ from fused_conv_bn import _checks, _graph
 from fused_conv_bn._call import Call, Pair
 from fused_conv_bn._graph import Concat, Excite, Mean, Node, Piece, Scalars, Upsample, Value
 from fused_conv_bn._layout import Layout, dense_layout, has_channels_last
-from fused_conv_bn._module_state import weight_and_bias
+from fused_conv_bn._module_state import STATISTICS, weight_and_bias
 from fused_conv_bn._runtime import gate
 from fused_conv_bn._runtime.program import DTYPES, Obstacle
 from fused_conv_bn.fusion import _channels, _layer, _pools, _squeeze_excite, _upsampling
 from fused_conv_bn.fusion._regions.region import (
     PARAMETERS,
-    STATISTICS,
     Member,
     Memo,
     Region,

@@ -5,13 +5,12 @@ import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from fused_conv_bn._module_state import TENSORS
+from fused_conv_bn._module_state import STATISTICS, TENSORS
 from fused_conv_bn._runtime.cache import SignatureCache
 from fused_conv_bn.fusion import _channels, _layer, _pools, _squeeze_excite, _upsampling
 from fused_conv_bn.fusion._lookups import Lookups, Reader
 
 PARAMETERS = ("weight", "bias")
-STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 _WINDOW = ("stride", "padding", "dilation", "groups", "padding_mode")
 # All that a description reads of each kind of module, besides its tensors.

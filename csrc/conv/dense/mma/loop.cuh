@@ -1,5 +1,5 @@
-// The main loop of dense convolutions on sm_80 and later, and of float32 ones, in TF32, on any GPU.
-// conv/dense/tiles.cuh has its terms.
+// The main loop of dense convolutions on GPUs other than Hopper, and there of a pending float32
+// input. conv/dense/tiles.cuh has its terms.
 //
 // A block is four warps, and a tile at most 2 x 2 boxes. Each warp has its slab of both boxes of
 // channels, for all the pixels. Where they fit, two blocks share a multiprocessor, so that one

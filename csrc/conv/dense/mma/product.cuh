@@ -1,17 +1,9 @@
 // mma.sync on slices of panels. A slice is 32 bytes deep: 16 values of 16 bits, or 8 of TF32.
 #pragma once
 
-#include <cute/arch/mma_sm80.hpp>
-
 #include "conv/dense/mma/panels.cuh"
 
 namespace fcb::mma {
-
-template <class T>
-using Instruction = std::conditional_t<
-    kIsFloat32<T>, cute::SM80_16x8x8_F32TF32TF32F32_TN,
-    std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                       cute::SM80_16x8x16_F32BF16BF16F32_TN>>;
 
 // 16 rows of a slice, in the order of the left operand. Words r and 2 + r are also the right
 // operand for the rows from 8 r on.
@@ -35,8 +27,8 @@ struct Fragment {
     uint32_t words[4];
     if constexpr (kIsRight && !kIsFloat32<T>) {
       const uint32_t lane = threadIdx.x % 32;
-      read_transposed(Lines<T>::vector_at(stage, panel, 16 * slice, lane % 16, slab, lane / 16),
-                      words);
+      load_matrices<true>(Lines<T>::vector_at(stage, panel, 16 * slice, lane % 16, slab, lane / 16),
+                          words);
       return {{words[0], words[2], words[1], words[3]}};
     }
     read_slice<T>(shared_at(stage) + panel * kPanelBytes, slab, slice, words);
@@ -68,8 +60,8 @@ struct Fragment {
 
   // Adds this times 8 rows of the right operand to four sums.
   __device__ __forceinline__ void multiply(uint32_t first, uint32_t second, float* sums) const {
-    Instruction<T>::fma(sums[0], sums[1], sums[2], sums[3], words[0], words[1], words[2], words[3],
-                        first, second, sums[0], sums[1], sums[2], sums[3]);
+    MmaSync<T>::fma(sums[0], sums[1], sums[2], sums[3], words[0], words[1], words[2], words[3],
+                    first, second, sums[0], sums[1], sums[2], sums[3]);
   }
 
   // The same with 16 rows, and eight sums.

@@ -10,9 +10,9 @@ struct Occupancy {
   int blocks_per_sm, stages;
 };
 
-// A second block comes before a third stage. It costs a kilobyte of the system's.
+// A second block comes before a third stage.
 Occupancy share_memory(int stage_bytes, const DeviceFacts& device) {
-  const int half = (device.shared_bytes - 1024) / kMmaBlocksPerSm;
+  const int half = (device.shared_bytes - kReservedSharedBytes) / kMmaBlocksPerSm;
   const bool fits_twice = half >= 2 * stage_bytes;
   return {fits_twice ? kMmaBlocksPerSm : 1,
           std::min((fits_twice ? half : device.shared_bytes) / stage_bytes, kMmaStages)};

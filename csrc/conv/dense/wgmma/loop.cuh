@@ -76,8 +76,8 @@ class Loop : Block<T, kMode> {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int row = row_of(i / 2, i % 2 * 16 + own_box_pixel());
-          read_transposed(row >= 0 ? own_vector(data(), row) : &loop.barriers().zeros,
-                          words + 4 * i);
+          load_matrices<true>(row >= 0 ? own_vector(data(), row) : &loop.barriers().zeros,
+                              words + 4 * i);
         }
       }
     }

@@ -189,8 +189,7 @@ Choice<DenseWgrad> plan(DenseWgrad wgrad, LeftOperand operand, const DeviceFacts
   const int boxes = wgrad.tile_n + (wgrad.shares_boxes ? 0 : wgrad.tile_m);
   wgrad.stage_bytes = boxes * kBoxBytes + (wgrad.is_covariance ? 0 : 2 * kBoxMaskBytes);
   const int blocks_per_sm = DenseWgrad::blocks_per_sm(wgrad.tile_n) * (wgrad.tile_m == 1 ? 2 : 1);
-  // Each block also costs a kilobyte of the system's.
-  const int room = device.shared_bytes / blocks_per_sm - 1024 - 2 * kBarrierBytes;
+  const int room = device.shared_bytes / blocks_per_sm - kReservedSharedBytes - 2 * kBarrierBytes;
   wgrad.stages = std::min(room / wgrad.stage_bytes, DenseWgrad::kMaxStages);
 
   const double prologue = operand == LeftOperand::kPending ? 100.0 * wgrad.tile_m : 0;
