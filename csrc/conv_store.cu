@@ -76,14 +76,11 @@ __global__ void __launch_bounds__(kThinThreads<kWgmma, ThinPass::kWinners>, 1)
   Moments moments[2] = {};
   loop.prepare();
   loop.run([&](const PooledRow& row, Accumulators& y, auto&) {
-    const ChannelPairs<T> rounded(y);
+    round_to<T>(y);
     const uint32_t mask = writer.pixel_mask(row);
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      rounded.unpack(r, y[r]);
-      moments[r] = add_values(moments[r], y[r], 1, mask);
-    }
-    writer.write(row, rounded);
+    for (int r = 0; r < 2; ++r) moments[r] = add_values(moments[r], y[r], 1, mask);
+    writer.write(row, y);
   });
   write_moments(conv, loop, moments, partials);
 }

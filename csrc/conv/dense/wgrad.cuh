@@ -128,7 +128,9 @@ class LeftChannels {
   // For a panel of y that starts at `pixel`.
   __device__ __forceinline__ void finish(const WgradParams& params, int pixel,
                                          PanelWords& words) const {
-    activator_.apply(words);
+    // On Blackwell, a finishing kernel has no registers to keep the affines in.
+    const bool reloads = kIsBlackwell && kMode == WgradMode::kFinishing;
+    (reloads ? activator(params, channel_ - own_box_channel()) : activator_).apply(words);
     const int pixels = params.wgrad.left.pixels() - pixel;
     if (pixels < kPanelRows<T>) apply_mask<T>(mask_of_pixels(pixels), words);
   }
@@ -139,7 +141,7 @@ class LeftChannels {
                                        PanelWords& words) const {
     if constexpr (kMode == WgradMode::kPending) {
       finish(params, pixel, words);
-    } else if (kMode == WgradMode::kFinishing || params.wgrad.is_covariance) {
+    } else if (params.wgrad.is_covariance) {
       centering_.apply(words);
     } else if (params.mask) {
       apply_mask<T>(mask(), words);

@@ -15,25 +15,6 @@ struct PooledRow {
   bool starts_tile;  // A window that ends on such a row is another team's, or above the image.
 };
 
-// A chunk's values, rounded. Each word has the thread's two channels at one position.
-template <class T>
-struct ChannelPairs {
-  uint32_t words[2 * kPairs];
-
-  __device__ __forceinline__ explicit ChannelPairs(const Accumulators& values) {
-#pragma unroll
-    for (int i = 0; i < 2 * kPairs; ++i) words[i] = pack_pair<T>(values[0][i], values[1][i]);
-  }
-
-  __device__ __forceinline__ void unpack(int r, float (&values)[2 * kPairs]) const {
-#pragma unroll
-    for (int i = 0; i < 2 * kPairs; ++i) {
-      const float2 pair = unpack_pair<T>(words[i]);
-      values[i] = r ? pair.y : pair.x;
-    }
-  }
-};
-
 // What ThinPass::kWinners needs besides. A channel's winner is its largest y times the sign of its
 // gain, and the first of equals. A NaN need not win, since it spoils the channel's statistics.
 struct WinnerOptions {
@@ -63,25 +44,19 @@ class PoolWriter {
   }
 
   __device__ __forceinline__ void write(const PooledRow& at, const Accumulators& values) {
-    write(at, ChannelPairs<T>(values));
-  }
-
-  __device__ __forceinline__ void write(const PooledRow& at, const ChannelPairs<T>& values) {
-    const ThinPool& pool = conv_.tiling.pool;
-    Maximum maxima[kPairs];
-    pool_columns(at, values, maxima);
-
-    const bool ends = ends_window(at), starts = at.row == 0 || (pool.rows.kernel == 2 && !ends);
-    const uint32_t taps_above = (pool.rows.kernel - 2 + ends) * pool.columns.kernel * kTap;
+    uint32_t words[2 * kPairs];
 #pragma unroll
-    for (int j = 0; j < kPairs; ++j) {
-      const Maximum own{maxima[j].values, maxima[j].taps + taps_above};
-      windows_[j] = larger(windows_[j], own, starts);
+    for (int i = 0; i < 2 * kPairs; ++i) {
+      words[i] = pack_pair<T>(values[0][i], values[1][i]) ^ (kWinners ? signs_ : 0);
     }
-    if (!ends) return;
-    if (!at.starts_tile) store(at);
+    if (const int end = end_of(at); end < conv_.tiling.strip_width) {
+      const int inside = held_before(end, fresh_thread_index() % 4);
 #pragma unroll
-    for (int j = 0; j < kPairs; ++j) windows_[j] = maxima[j];
+      for (int i = 0; i < 2 * kPairs; ++i) {
+        if (i >= inside) words[i] = pack_pair<T>(-INFINITY, -INFINITY);
+      }
+    }
+    ends_window(at) ? add_row<true>(at, words) : add_row<false>(at, words);
   }
 
  private:
@@ -115,40 +90,28 @@ class PoolWriter {
     return min(in_image, conv_.tiling.strip_width);
   }
 
-  __device__ __forceinline__ void pool_columns(const PooledRow& at, const ChannelPairs<T>& values,
-                                               Maximum (&maxima)[kPairs]) const {
-    const int lane = fresh_thread_index() % 4;
-    uint32_t words[2 * kPairs];
-#pragma unroll
-    for (int i = 0; i < 2 * kPairs; ++i) {
-      words[i] = values.words[i] ^ (kWinners ? signs_ : 0);
-    }
-    if (const int end = end_of(at); end < conv_.tiling.strip_width) {
-      const int inside = held_before(end, lane);
-#pragma unroll
-      for (int i = 0; i < 2 * kPairs; ++i) {
-        if (i >= inside) words[i] = pack_pair<T>(-INFINITY, -INFINITY);
-      }
-    }
-#pragma unroll
-    for (int j = 0; j < kPairs; ++j) {
-      const bool begins_outside = j == 0 && at.column + 2 * lane < 0;
-      maxima[j] = larger({words[2 * j], 0}, {words[2 * j + 1], kTap}, begins_outside);
-    }
-    if (conv_.tiling.pool.columns.kernel == 2) return;
-#pragma unroll
-    for (int j = 0; j < kPairs; ++j) {
-      const uint32_t offered = lane == 0 ? words[2 * (j + 1) % (2 * kPairs)] : words[2 * j];
-      maxima[j] = larger(maxima[j], {__shfl_sync(~0u, offered, lane + 1, 4), 2 * kTap});
-    }
+  // Of the row's part of the thread's window j.
+  __device__ __forceinline__ Maximum across(const PooledRow& at,
+                                            const uint32_t (&words)[2 * kPairs], int j,
+                                            int lane) const {
+    const bool begins_outside = j == 0 && at.column + 2 * lane < 0;
+    const Maximum of_two = larger({words[2 * j], 0}, {words[2 * j + 1], kTap}, begins_outside);
+    const uint32_t offered = lane == 0 ? words[2 * (j + 1) % (2 * kPairs)] : words[2 * j];
+    const Maximum third{__shfl_sync(~0u, offered, lane + 1, 4), 2 * kTap};
+    return conv_.tiling.pool.columns.kernel == 2 ? of_two : larger(of_two, third);
   }
 
-  __device__ __forceinline__ void store(const PooledRow& at) const {
+  // A row that ends its windows also starts the next ones, if they have three.
+  template <bool kEnds>
+  __device__ __forceinline__ void add_row(const PooledRow& at,
+                                          const uint32_t (&words)[2 * kPairs]) {
     const ThinPool& pool = conv_.tiling.pool;
+    const bool starts = at.row == 0 || (pool.rows.kernel == 2 && !kEnds);
+    const uint32_t taps_above = (pool.rows.kernel - 2 + kEnds) * pool.columns.kernel * kTap;
     const int lane = fresh_thread_index() % 4, channels = conv_.shape.out_channels;
     const int row = rows_past_first_window(at) / 2, first = (at.column + pool.columns.padding) / 2;
-    const bool exists = channels_.has(0) && row < pool.rows.out_size;
-    const int count = exists ? min(pool.strip_width, pool.columns.out_size - first) : 0;
+    const bool stores = kEnds && !at.starts_tile && channels_.has(0) && row < pool.rows.out_size;
+    const int count = stores ? min(pool.strip_width, pool.columns.out_size - first) : 0;
     const int64_t line = int64_t{at.sample} * pool.rows.out_size + row;
     const int64_t index =
         (line * pool.columns.out_size + first + lane) * channels + channels_.index(0);
@@ -156,9 +119,12 @@ class PoolWriter {
     uint8_t* tap = taps_ + index;
 #pragma unroll
     for (int j = 0; j < kPairs; ++j, value += 4 * channels, tap += 4 * channels) {
-      if (4 * j >= count - lane) continue;
-      *reinterpret_cast<uint32_t*>(value) = windows_[j].values ^ (kWinners ? signs_ : 0);
-      if (kWinners) *reinterpret_cast<uint16_t*>(tap) = __byte_perm(windows_[j].taps, 0, 0x20);
+      const Maximum own = across(at, words, j, lane);
+      const Maximum all = larger(windows_[j], {own.values, own.taps + taps_above}, starts);
+      windows_[j] = kEnds ? own : all;
+      if (!kEnds || 4 * j >= count - lane) continue;
+      *reinterpret_cast<uint32_t*>(value) = all.values ^ (kWinners ? signs_ : 0);
+      if (kWinners) *reinterpret_cast<uint16_t*>(tap) = __byte_perm(all.taps, 0, 0x20);
     }
   }
 

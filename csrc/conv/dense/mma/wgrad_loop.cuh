@@ -73,17 +73,13 @@ class WgradLoop {
  private:
   __device__ bool stores() const { return !kPending && params_.masked && blockIdx.x == 0; }
 
-  __device__ bool shares_boxes() const {
-    return kMode == WgradMode::kFinishing || wgrad_.shares_boxes;
-  }
-
   __device__ int first_pixel(uint32_t step) const {
     return tile_.pixel_box(step / Lines::kOfRow) * kBoxSize + step % Lines::kOfRow * kPanelRows<T>;
   }
 
   // The right panels come first in a stage that has both.
   __device__ uint32_t left_panels(uint32_t stage) const {
-    return stage + (shares_boxes() ? 0 : wgrad_.tile_n * kPanelBytes);
+    return stage + (wgrad_.shares_boxes ? 0 : wgrad_.tile_n * kPanelBytes);
   }
 
   __device__ __forceinline__ void load(int step, uint32_t stage) const {
@@ -106,12 +102,12 @@ class WgradLoop {
       }
     };
     load_operand(right_, wgrad_.right, tile_.right_channel, wgrad_.tile_n, stage);
-    if (shares_boxes()) return;
+    if (wgrad_.shares_boxes) return;
     load_operand(left_, wgrad_.left, tile_.left_channel(0), tile_.tile_m, left_panels(stage));
   }
 
   __device__ __forceinline__ void load_masks(int step, uint32_t (&masks)[2]) const {
-    if (kMode != WgradMode::kPlain || !params_.mask) return;
+    if (kPending || !params_.mask) return;
     const uint32_t* const words =
         static_cast<const uint32_t*>(params_.mask) + threadIdx.x +
         mask_index(first_pixel(step) / kBoxSize, tile_.left_channel(0), wgrad_.left.channels);
@@ -171,7 +167,7 @@ class WgradLoop {
       for (int m = 0; m < kBoxesM; ++m) use(m);
     };
     for_each_box([&](int m) { read_box<T>(panels + m * kPanelBytes, words[m]); });
-    if (kMode != WgradMode::kPlain || wgrad_.is_covariance || params_.mask) {
+    if (kPending || wgrad_.is_covariance || params_.mask) {
       for_each_box([&](int m) {
         const auto mask = [&] { return masks[m] >> step % Lines::kOfRow * 8; };
         left[m].edit(params_, first_pixel(step), mask, words[m]);
