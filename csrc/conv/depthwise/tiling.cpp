@@ -228,6 +228,7 @@ Choice<Tiling> choose_tiling(const Task& task) {
 }  // namespace
 
 bool suits_depthwise(const LayerFacts& layer) {
+  if (!layer.is_depthwise()) return false;
   const ConvShape& shape = layer.shape;
   const int64_t size = shape.kernel_height;
   const bool has_format =
@@ -240,7 +241,7 @@ bool suits_depthwise(const LayerFacts& layer) {
       std::max({shape.out_channels, shape.in_height, shape.in_width}) <= kExtentLimit &&
       shape.batch <= kIndexLimit / (shape.in_height + size) &&
       (shape.in_width + size) * shape.out_channels <= kIndexLimit / 2;
-  return layer.is_depthwise() && has_format && has_window && fits_indices;
+  return has_format && has_window && fits_indices;
 }
 
 DepthwiseConv plan_depthwise(const LayerFacts& layer, DepthwiseInput input,
