@@ -210,7 +210,7 @@ void bind_program(py::module_& module) {
   module.def("count_replays", [] {
     const ReplayCounts counts = count_replays();
     return py::dict("replays"_a = counts.replays, "captures"_a = counts.captures,
-                    "graphs"_a = counts.graphs);
+                    "moves"_a = counts.moves, "graphs"_a = counts.graphs);
   });
   module.attr("ROUTES") = kRouteNames;
   module.attr("DTYPES") = kDTypeNames;

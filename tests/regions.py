@@ -213,7 +213,8 @@ def until_replayed(run):
         before = _C.count_replays()
         result = run()
         after = _C.count_replays()
-        if after["replays"] > before["replays"] and after["captures"] == before["captures"]:
+        is_steady = all(after[name] == before[name] for name in ("captures", "moves"))
+        if after["replays"] > before["replays"] and is_steady:
             return result
         del result
     raise AssertionError(f"replay has not begun: {after}")

@@ -84,20 +84,63 @@ def test_inputs_at_ever_new_addresses_are_replayed_too():
     assert_as_accurate(ours, plain, exact, FLOAT32)
 
 
-def steady_loop_that_changes():
+def steady_loop():
+    """Returns a function that runs a call for each momentum, and counts what became of them."""
     twins = Twins(FLOAT32, chain())
-    for _ in range(20):
+    for _ in range(30):
         infer(twins.fused, twins.input)
-    before = counted("captures")
-    for momentum in (0.2, 0.3, 0.4):
-        twins.fused.net[1].bn.momentum = momentum
-        infer(twins.fused, twins.input)
-        assert counted("captures") == before + 1
+
+    def run(momenta):
+        before = _C.count_replays()
+        for momentum in momenta:
+            twins.fused.net[1].bn.momentum = momentum
+            infer(twins.fused, twins.input)
+        return {name: count - before[name] for name, count in _C.count_replays().items()}
+
+    return run
 
 
-def test_a_steady_loop_is_captured_at_once_when_it_changes_but_only_once():
+def loop_that_moves():
+    counts = steady_loop()([0.2, 0.3, *[0.4] * 8])
+    assert counts == dict(replays=10, captures=0, moves=3, graphs=0)
+
+
+def loop_that_never_settles():
+    counts = steady_loop()(1 / (index + 11) for index in range(50))
+    assert counts["captures"] == 0 and 0 < counts["moves"] <= 10
+
+
+def loop_that_begins_to_take_turns():
+    run, turns = steady_loop(), [0.2, 0.3, 0.4] * 15
+    run(turns)
+    assert run(turns) == dict(replays=len(turns), captures=0, moves=0, graphs=0)
+
+
+@pytest.mark.parametrize(
+    "loop", [loop_that_moves, loop_that_never_settles, loop_that_begins_to_take_turns]
+)
+def test_a_graph_follows_its_loop(loop):
     """In a process whose cache of graphs has room."""
-    in_a_new_process(steady_loop_that_changes)
+    in_a_new_process(loop)
+
+
+@both_settings
+def test_a_graph_may_be_moved_while_it_is_in_flight(setting):
+    twins = Twins(setting)
+    inputs = [torch.randn_like(twins.input) for _ in range(3)]
+
+    def on_each_input(model, like):
+        if model is twins.fused:
+            torch.cuda._sleep(500_000_000)
+        return [step(model, each.to(like.dtype)) for each in inputs]
+
+    with cudnn_set(deterministic=True):
+        for _ in range(30):
+            step(twins.fused, twins.input)
+    twins.restore()
+    before = counted("moves")
+    twins.check_next(on_each_input)
+    assert counted("moves") > before
 
 
 def test_a_cumulative_average_moves_on_with_each_replay():
@@ -210,7 +253,7 @@ def check_a_users_graph(twins):
     with cudnn_set(deterministic=True), host_steps_run() as by_pytorch, torch.cuda.graph(graph):
         captured = differentiate(twins.fused, twins.input)
     assert not by_pytorch
-    assert (counted("replays"), counted("captures")) == (before["replays"], before["captures"])
+    assert all(counted(name) == before[name] for name in ("replays", "captures", "moves"))
 
     def scenario(model, input):
         if model is not twins.fused:

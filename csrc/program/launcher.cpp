@@ -134,9 +134,10 @@ bool Launcher::replay(Range& range, const Call& call, const Host& host) {
   std::memcpy(next, call.scalars.data(), scalar_bytes);
 
   ReplayCache::Outcome outcome = range.cache.replay(call.stream, key);
-  if (outcome == ReplayCache::Outcome::kWorthCapturing) {
+  const bool moves = outcome == ReplayCache::Outcome::kWorthMoving;
+  if (moves || outcome == ReplayCache::Outcome::kWorthCapturing) {
     host.exclusively([&] {
-      range.cache.capture(call.stream, key, [&](const Stream& stream) {
+      range.cache.capture(call.stream, key, moves, [&](const Stream& stream) {
         return launch(range.begin, range.end, stream, call, nullptr);
       });
     });

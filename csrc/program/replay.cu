@@ -7,6 +7,7 @@
 #include <atomic>
 #include <list>
 #include <mutex>
+#include <utility>
 
 #include "common/capture.h"
 #include "common/launch.cuh"
@@ -16,6 +17,9 @@ namespace fcb {
 namespace {
 
 constexpr int kCaptureCost = 3;  // In direct runs.
+// Moving a graph to another key takes the credit of so many replays. A graph holds that of a few
+// moves, since a loop that is disturbed needs some steps to settle.
+constexpr int kMoveCost = 5, kMostCredit = 20;
 // A graph gives way only to a key that came this often while the graph was never used. So keys
 // that take turns never evict each other, however many they are and however slow a step is. And a
 // capture adds a tenth to these runs at the worst.
@@ -37,7 +41,7 @@ struct Graph {
   cudaGraphExec_t executable = nullptr;
   size_t nodes = 0;
   OwnGraphs* owner = nullptr;
-  uint64_t last_used = 0, replays = 0;
+  uint64_t last_used = 0;
   std::atomic<int> users{0};  // Threads that launch it or are about to. Rises under Pool::mutex.
   std::mutex launching;       // CUDA's graph objects are not thread-safe.
 };
@@ -59,7 +63,7 @@ struct Pool {
   Graphs cached;       // The least recently used comes first.
   Graphs retired;      // No cache has them, and they wait for destroy_retired().
   size_t cached_nodes = 0;
-  int64_t replays = 0, captures = 0;
+  int64_t replays = 0, captures = 0, moves = 0;
   // Never destroyed, since a cuDNN handle may still be set to one.
   std::vector<CaptureStream> idle_streams;
   // Null before the first capture. Null again in a forked child, which must not call CUDA.
@@ -149,6 +153,8 @@ cudaGraph_t record(const Stream& stream, const Launch& launch) {
   return nullptr;
 }
 
+// An executable that the graph has is updated, which leaves its launches in flight as they are.
+// After a failure it has none.
 bool instantiate(Stream stream, const Launch& launch, Graph& graph) {
   const ScopedCaptureMode relaxed(cudaStreamCaptureModeRelaxed);
   const CaptureStream borrowed = borrow_stream(stream.context);
@@ -158,10 +164,16 @@ bool instantiate(Stream stream, const Launch& launch, Graph& graph) {
     const std::lock_guard lock(pool().mutex);
     pool().idle_streams.push_back(borrowed);
   }
+  cudaGraphExecUpdateResultInfo result;
+  if (graph.executable &&
+      !(recording && succeeded(cudaGraphExecUpdate(graph.executable, recording, &result)))) {
+    succeeded(cudaGraphExecDestroy(std::exchange(graph.executable, nullptr)));
+  }
   if (!recording) return false;
   // Without flags, the kernels have the priority of the stream that the graph is launched on.
-  const bool done = succeeded(cudaGraphGetNodes(recording, nullptr, &graph.nodes)) &&
-                    succeeded(cudaGraphInstantiateWithFlags(&graph.executable, recording, 0));
+  const bool done = graph.executable ||
+                    (succeeded(cudaGraphGetNodes(recording, nullptr, &graph.nodes)) &&
+                     succeeded(cudaGraphInstantiateWithFlags(&graph.executable, recording, 0)));
   succeeded(cudaGraphDestroy(recording));
   return done;
 }
@@ -177,8 +189,9 @@ uint64_t hash_of(uint64_t context, const ReplayCache::Key& key) {
 
 // Pool::mutex guards all but `unreplayable`.
 struct ReplayCache::State {
-  OwnGraphs graphs;  // The newest comes last.
+  OwnGraphs graphs;
   std::vector<Sighting> sightings;
+  int credit = 0;  // In replays.
   bool capturing = false;
   std::atomic<bool> unreplayable{false};
 
@@ -190,17 +203,30 @@ struct ReplayCache::State {
 
   bool has_room() const { return graphs.size() < kGraphsPerCache && !pool().full(); }
 
+  Graphs::iterator least_recently_used() const {
+    return *std::min_element(graphs.begin(), graphs.end(),
+                             [](auto a, auto b) { return a->last_used < b->last_used; });
+  }
+
   // Evicts only graphs that were last used before `time`.
   bool make_room(uint64_t time) {
     while (!has_room()) {
-      auto oldest = pool().cached.begin();
-      if (graphs.size() >= kGraphsPerCache) {
-        oldest = *std::min_element(graphs.begin(), graphs.end(),
-                                   [](auto a, auto b) { return a->last_used < b->last_used; });
-      }
+      const auto oldest =
+          graphs.size() < kGraphsPerCache ? pool().cached.begin() : least_recently_used();
       if (oldest->last_used >= time) return false;
       pool().retire(oldest);
     }
+    return true;
+  }
+
+  // Takes a graph out of the cache, to be moved to another key.
+  bool take_graph(uint64_t context, Graphs& taken) {
+    if (graphs.empty()) return false;
+    const auto graph = least_recently_used();
+    if (graph->context != context || graph->users > 0) return false;
+    pool().retire(graph);
+    taken.splice(taken.end(), pool().retired, graph);
+    credit -= kMoveCost;
     return true;
   }
 
@@ -215,17 +241,18 @@ struct ReplayCache::State {
     return *oldest = {hash};
   }
 
-  // A key waits until its direct runs have cost as much as a capture. But after a graph that has
-  // paid for itself, a new key most likely means that the loop's allocations have moved for good.
-  int sightings_to_capture() const {
-    return !graphs.empty() && graphs.back()->replays > kCaptureCost + 1 ? 1 : kCaptureCost;
-  }
-
+  // A key gets a graph of its own once its misses have cost as much as a capture. Until then it
+  // may take over another's: in a loop that has been replaying, a new key most likely means that
+  // the allocations have moved for good. Keys that take turns soon use up the credit for that.
   Outcome count_miss(uint64_t hash, uint64_t now) {
     Sighting& sighting = sighting_of(hash);
     sighting.last_seen = now;
     if (++sighting.count == 1) sighting.counted_since = now;
-    if (sighting.count < sightings_to_capture() || capturing) return Outcome::kMissed;
+    if (capturing) return Outcome::kMissed;
+    if (sighting.count < kCaptureCost) {
+      const bool moves = credit >= kMoveCost && graphs.size() < kGraphsPerCache;
+      return moves ? Outcome::kWorthMoving : Outcome::kMissed;
+    }
     if (!has_room()) {
       if (sighting.count < kSightingsToEvict) return Outcome::kMissed;
       sighting.count = 0;
@@ -256,7 +283,8 @@ ReplayCache::Outcome ReplayCache::replay(const Stream& stream, const Key& key) {
   const auto found = state_->find(stream.context, key);
   if (found == state_->graphs.end()) return state_->count_miss(hash_of(stream.context, key), now);
   Graph& graph = **found;
-  graph.last_used = now, ++graph.replays;
+  graph.last_used = now;
+  state_->credit = std::min<int>(state_->credit + 1, kMostCredit * state_->graphs.size());
   ++graph.users;
   ++pool().replays;
   pool().cached.splice(pool().cached.end(), pool().cached, *found);
@@ -271,18 +299,19 @@ ReplayCache::Outcome ReplayCache::replay(const Stream& stream, const Key& key) {
   return Outcome::kReplayed;
 }
 
-void ReplayCache::capture(const Stream& stream, const Key& key, const Launch& launch) {
+void ReplayCache::capture(const Stream& stream, const Key& key, bool moves, const Launch& launch) {
   State& state = *state_;
+  Graphs fresh(moves ? 0 : 1);
   std::unique_lock lock(pool().mutex);
-  if (state.unreplayable || state.capturing || !state.has_room()) return;
+  if (state.unreplayable || state.capturing) return;
   if (state.find(stream.context, key) != state.graphs.end()) return;
+  if (!(moves ? state.take_graph(stream.context, fresh) : state.has_room())) return;
   state.capturing = true;
   lock.unlock();
   destroy_retired();
 
   try {
     const auto get_context_id = driver_function<decltype(cuCtxGetId)>("cuCtxGetId");
-    Graphs fresh(1);
     Graph& graph = fresh.front();
     graph.context = stream.context;
     graph.key = key;
@@ -290,20 +319,21 @@ void ReplayCache::capture(const Stream& stream, const Key& key, const Launch& la
     if (instantiate(stream, launch, graph)) {
       const uint64_t hash = hash_of(stream.context, key);
       const std::lock_guard guard(pool().mutex);
-      state.sighting_of(hash) = {};
+      if (!moves) state.sighting_of(hash) = {};
       state.graphs.push_back(fresh.begin());
       state.capturing = false;
       graph.last_used = ++pool().clock;
       pool().get_context_id = get_context_id;
       pool().cached_nodes += graph.nodes;
       pool().cached.splice(pool().cached.end(), fresh);
-      ++pool().captures;
+      ++(moves ? pool().moves : pool().captures);
       return;
     }
   } catch (const std::exception&) {  // Replay is optional, so this is a failure like any other.
   }
   state.unreplayable = true;
   lock.lock();
+  if (fresh.front().executable) pool().retired.splice(pool().retired.end(), fresh);
   while (!state.graphs.empty()) pool().retire(state.graphs.back());
   lock.unlock();
   destroy_retired();
@@ -312,7 +342,7 @@ void ReplayCache::capture(const Stream& stream, const Key& key, const Launch& la
 ReplayCounts count_replays() {
   const std::lock_guard lock(pool().mutex);
   const auto graphs = static_cast<int64_t>(pool().cached.size() + pool().retired.size());
-  return {pool().replays, pool().captures, graphs};
+  return {pool().replays, pool().captures, pool().moves, graphs};
 }
 
 }  // namespace fcb

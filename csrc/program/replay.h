@@ -17,7 +17,7 @@ class ReplayCache {
   // All that the launches depend on, but for the stream.
   using Key = std::vector<uint64_t>;
 
-  enum class Outcome { kReplayed, kWorthCapturing, kMissed };
+  enum class Outcome { kReplayed, kWorthCapturing, kWorthMoving, kMissed };
 
   ReplayCache();
   ~ReplayCache();
@@ -26,8 +26,9 @@ class ReplayCache {
   Outcome replay(const Stream& stream, const Key& key);
 
   // Captures what `launch` enqueues on the stream that it is given, and runs nothing. `launch`
-  // returns false, or throws, if it cannot be captured; then nothing is ever captured again.
-  void capture(const Stream& stream, const Key& key,
+  // returns false, or throws, if it cannot be captured; then nothing is ever captured again. If it
+  // `moves`, the key takes over another's graph, which costs less than a new one.
+  void capture(const Stream& stream, const Key& key, bool moves,
                const std::function<bool(const Stream&)>& launch);
 
  private:
@@ -37,7 +38,7 @@ class ReplayCache {
 
 // For the whole process.
 struct ReplayCounts {
-  int64_t replays, captures, graphs;  // `graphs` are alive now.
+  int64_t replays, captures, moves, graphs;  // `graphs` are alive now.
 };
 ReplayCounts count_replays();
 
