@@ -102,9 +102,9 @@ std::unique_ptr<Launcher> make_launcher(SharedProgram program, int32_t pass, uin
 // A program, or the index of the first node that has no kernels, and the reason.
 py::object make_program(py::handle graph, const DeviceFacts& device,
                         const std::optional<std::string>& route, bool has_red_zones,
-                        bool allows_tf32) {
+                        bool allows_tf32, const std::string& family) {
   const auto forced = route ? std::optional(named<Route>(kRouteNames, *route)) : std::nullopt;
-  auto planned = plan(read_graph(graph), {device, forced, allows_tf32, has_red_zones});
+  auto planned = plan(read_graph(graph), {device, forced, allows_tf32, has_red_zones, family});
   if (const auto* const obstacle = std::get_if<Obstacle>(&planned)) {
     return py::make_tuple(obstacle->node, obstacle->reason);
   }

@@ -5,6 +5,7 @@
 #include "conv/dense/loops.cuh"
 #include "conv/depthwise/loop.cuh"
 #include "conv/grouped/loop.cuh"
+#include "conv/resident/loop.cuh"
 #include "conv/thin/loop.cuh"
 #include "functors/activation.cuh"
 #include "functors/normalize.cuh"
@@ -72,16 +73,46 @@ void launch_thin_centered(const Stream& stream, const ThinConv& conv, Statistics
   launch_with_options(stream, conv, Normalization{statistics}, {false, true});
 }
 
-// ---- Dense ----
+// ---- Dense and resident ----
 
 namespace {
+
+// If it `adds`, the box has the residual.
+template <bool kSurelyClamps = false, class Normalizer, class Box>
+__device__ __forceinline__ void finish_box(const Normalization& norm, bool adds, bool adds_last,
+                                           bool writes_mask, const Normalizer& normalizer,
+                                           const Box& box, BoxValues& z) {
+  using T = typename Box::Element;
+  const auto add_residual = [&] {
+    BoxValues addend;
+    read_values(box, addend);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) z[i] += addend[i];
+  };
+  normalizer.apply(z);
+  if (adds && !adds_last) add_residual();
+  if (!kSurelyClamps && __builtin_expect(!clamps(norm.activation), 0)) {
+    activate(norm, z);
+    if (adds_last) add_residual();
+    return write_values(box, z);
+  }
+  BoxWords<T> words;
+  pack_clamped<T>(norm.activation, z, words);
+  if (writes_mask) box.write_mask(passing_bits<T>(norm.activation, words));
+  if (adds_last) {
+    unpack_box<T>(words, z);
+    add_residual();
+    write_values(box, z);
+  } else {
+    box.write(words);
+  }
+}
 
 template <class Loop, bool kHasShortcut>
 __global__ void __launch_bounds__(Loop::kThreads, Loop::kBlocksPerSm)
     dense_eval_kernel(const __grid_constant__ typename Loop::Params params,
                       const __grid_constant__ Normalization norm,
                       const __grid_constant__ DenseResidual residual) {
-  using T = typename Loop::Element;
   const DenseConv& conv = params.conv;
   const int tile_channels = conv.tiling.tile_m * kBoxSize;
   if (threadIdx.x < tile_channels) {
@@ -89,29 +120,7 @@ __global__ void __launch_bounds__(Loop::kThreads, Loop::kBlocksPerSm)
   }
   const bool adds = kHasShortcut || residual.data, adds_last = adds && residual.after_activation;
   const auto finish = [&](const BoxNormalizer& normalizer, const auto& box, BoxValues& z) {
-    const auto add_residual = [&] {
-      BoxValues addend;
-      read_values(box, addend);
-#pragma unroll
-      for (int i = 0; i < 32; ++i) z[i] += addend[i];
-    };
-    normalizer.apply(z);
-    if (adds && !adds_last) add_residual();
-    if (__builtin_expect(!clamps(norm.activation), 0)) {
-      activate(norm, z);
-      if (adds_last) add_residual();
-      return write_values(box, z);
-    }
-    BoxWords<T> words;
-    pack_clamped<T>(norm.activation, z, words);
-    if (params.mask) box.write_mask(passing_bits<T>(norm.activation, words));
-    if (adds_last) {
-      unpack_box<T>(words, z);
-      add_residual();
-      write_values(box, z);
-    } else {
-      box.write(words);
-    }
+    finish_box(norm, adds, adds_last, params.mask, normalizer, box, z);
   };
   if constexpr (kHasShortcut) {
     struct Normalizers : BoxNormalizer {
@@ -141,7 +150,25 @@ void launch_with_loop(const Stream& stream, const DenseConv& conv, const Normali
   });
 }
 
+template <class Loop>
+__global__ void __launch_bounds__(Loop::kThreads, 1)
+    resident_eval_kernel(const __grid_constant__ resident::Params params) {
+  Loop::run(params, [](auto clamps, const ResidentLayer& layer, bool adds, const auto& normalizer,
+                       const auto& box, BoxValues& z) {
+    finish_box<clamps()>(layer.norm, adds, layer.adds_last, false, normalizer, box, z);
+  });
+}
+
 }  // namespace
+
+void launch_resident_eval(const Stream& stream, const ResidentConv& conv) {
+  const ResidentTiling& tiling = conv.tiling;
+  resident::with_loop(conv, [&](auto* loop) {
+    launch<resident_eval_kernel<std::remove_pointer_t<decltype(loop)>>>(
+        stream, dim3(tiling.blocks, tiling.grid_m), 32 * tiling.warps, tiling.shared_bytes,
+        resident::Params(conv));
+  });
+}
 
 void launch_dense_eval(const Stream& stream, const DenseConv& conv, const Normalization& norm,
                        const DenseResidual& residual, void* mask) {

@@ -110,6 +110,15 @@ def projected(channels, width, out_channels, act=nn.ReLU, stride=1, kernel=1, ad
     return Sum(branch, shortcut, nn.Identity if adds_last else act)
 
 
+def led(channels, width, wide, narrow, act=nn.ReLU, follower=nn.SiLU, **options):
+    """A block with a shortcut, unless the input is wide, one without, and a narrowing layer."""
+    first = projected(channels, width, wide, act, **options) if channels != wide else nn.Identity()
+    second = Sum(
+        nn.Sequential(unit(wide, width, 1, act), unit(width, wide, 1, nn.Identity)), None, act
+    )
+    return nn.Sequential(first, second, unit(wide, narrow, 1, follower))
+
+
 def stages(stride, act=nn.ReLU):
     blocks = bottleneck(136, 24, act=act), bottleneck(136, 40, 200, act, stride)
     return nn.Sequential(*blocks, bottleneck(200, 24, act=act))
@@ -445,6 +454,24 @@ EXPANSION_CASES = {
 INFERENCE_CASES = {
     name: Case(functools.partial(projected, *widths), widths[0], SHORTCUT, route="folded")
     for name, widths in {**PROJECTIONS, "3x3": (40, 56, 136, nn.SiLU, 2, 3)}.items()
+}
+LEADER = "eval_with_leader"
+LEADER_CASES = {
+    name: Case(build, channels, has, route="folded")
+    for name, channels, build, has in (
+        ("even", 64, lambda: led(64, 64, 256, 128), f"{LEADER} {LEADER}.shortcut"),
+        ("ragged", 40, lambda: led(40, 24, 136, 72, nn.ReLU6), f"{LEADER}.shortcut"),
+        ("strided", 24, lambda: led(24, 56, 200, 8, stride=2), f"{LEADER}.shortcut"),
+        ("added_last", 56, lambda: led(56, 40, 72, 24, adds_last=True), f"{LEADER}.shortcut"),
+        ("argument", 104, lambda: led(104, 48, 104, 96, follower=nn.Identity), LEADER),
+        ("bare", 24, pair((24, 520, 1, nn.ReLU6, dict(stride=2)), (520, 40, 1, nn.GELU)), LEADER),
+        (
+            "inverted",
+            24,
+            lambda: Sum(pair((24, 96, 1, nn.ReLU), (96, 24, 1, nn.Identity))()),
+            LEADER,
+        ),
+    )
 }
 # The same networks on mma.sync. With their routes forced, they must fuse as they do on Hopper.
 MMA_CASES = {

@@ -47,7 +47,8 @@ class Route:
             assert program is None or program.binary.decisions[0].family in (self.family, "none")
             return planned
 
-        with mock.patch.multiple(gate, allow_wgmma=self.wgmma and gate.allow_wgmma, plan=plan):
+        wgmma = self.wgmma and gate.allow_wgmma
+        with mock.patch.multiple(gate, allow_wgmma=wgmma, preferred_family=self.family, plan=plan):
             with fused_conv_bn.use_route(self.name_for(training)):
                 yield
 
@@ -74,6 +75,7 @@ GRAM = Route("gram", family="dense")
 DEPTHWISE_FOLDED = Route("folded", family="depthwise")
 DEPTHWISE_STORED = Route("stored", family="depthwise")
 WIDE_ROUTES = [DENSE_FOLDED, DENSE_STORED, GRAM, DEPTHWISE_FOLDED, DEPTHWISE_STORED]
+RESIDENT = Route("folded", family="resident")  # For 1x1 layers in 16 bits.
 GROUPED_FOLDED = Route("folded", family="grouped")
 GROUPED_STORED = Route("stored", family="grouped")
 GROUPED_ROUTES = [GROUPED_FOLDED, GROUPED_STORED]

@@ -16,6 +16,7 @@ from tests.routes import (
     DENSE_STORED,
     GROUPED_ROUTES,
     LIBRARY,
+    RESIDENT,
     STORED,
     THIN_ROUTES,
     WIDE_ROUTES,
@@ -43,6 +44,10 @@ WIDE = {
         dict(size=(1, 264, 7, 7), out_channels=72, padding=1),
         dict(size=(90, 24, 29, 27), out_channels=40, **POINTWISE),
         dict(size=(40, 40, 39, 31), out_channels=56, padding=1, residual="before"),
+    ],
+    "resident": [
+        dict(size=(90, 40, 29, 27), out_channels=24, **POINTWISE),
+        dict(size=(3, 200, 7, 9), out_channels=232, stride=2, padding=1, **POINTWISE),
     ],
     "gram": [
         dict(size=(40, 24, 29, 27), out_channels=136, **POINTWISE),
@@ -115,7 +120,8 @@ def run_regions(with_dense):
 def run_across_layers(with_dense):
     trained = edges.CASES | edges.POOL_CASES if with_dense else edges.PORTABLE_CASES
     inferred = edges.INFERENCE_CASES | edges.EXPANSION_CASES if with_dense else {}
-    for cases in (trained, inferred, edges.MMA_CASES, edges.TF32_CASES):
+    led = edges.LEADER_CASES if with_dense else {}
+    for cases in (trained, inferred, led, edges.MMA_CASES, edges.TF32_CASES):
         for case in cases.values():
             setting = regions.Setting(
                 torch.float32 if case.tf32 else torch.bfloat16, channels_last=True
@@ -165,7 +171,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-dense", action="store_true", help="skip the kernels that use TMA")
     skipped = "dense" if parser.parse_args().no_dense else None
-    wide_routes = [route for route in WIDE_ROUTES + GROUPED_ROUTES if route.family != skipped]
+    wide_routes = [r for r in (*WIDE_ROUTES, *GROUPED_ROUTES, RESIDENT) if r.family != skipped]
     for dtype, layout in itertools.product(DTYPES, ["nchw", "nhwc"]):
         for options in PASSES:
             run(Layer(out_channels=None, dtype=dtype, layout=layout, **options), LIBRARY)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fused_conv_bn
+from fused_conv_bn._runtime import gate
 from fused_conv_bn._runtime.program import BACKWARD, FORWARD
 from tests import between
 from tests.between import CASES, Wired
@@ -161,7 +162,8 @@ def test_so_is_a_step_on_mma_sync(case, dtype):
 @pytest.mark.gpu
 @on_mma_sync
 @pytest.mark.parametrize("scenario", [step, infer])
-def test_the_loop_on_mma_sync_skips_the_gaps_of_a_concatenation(scenario, dtype):
+def test_the_loop_on_mma_sync_skips_the_gaps_of_a_concatenation(scenario, dtype, monkeypatch):
+    monkeypatch.setattr(gate, "preferred_family", "dense")
     net = between.cross_stage_block(64).train(scenario is step)
     with fused_conv_bn.use_route("stored" if scenario is step else "folded"):
         programs = Twins(on_tensor_cores(dtype, False), net, (3, 32, 13, 11)).check_next(scenario)

@@ -190,7 +190,7 @@ def test_the_bound_on_the_masks_size_holds(gpu):
         is_gram = dtype == torch.float16 and channels_last and shape[1] % 8 == 0 and facts.wgmma
         route = "gram" if is_gram else "library"
         graph = masked_layer(shape, dtype, channels_last, convolves=is_gram)
-        binary = _C.plan(graph, facts, route, False, False)
+        binary = _C.plan(graph, facts, route, False, False, "")
         mask_bytes = dict(binary.saved)["mask"] if isinstance(binary, _C.Program) else 0
         most = compiling._most_mask_bytes(route, graph.output.layout, channels_last)
         assert mask_bytes <= most, shape

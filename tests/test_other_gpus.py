@@ -46,6 +46,7 @@ def test_the_layers_of_common_networks_respect_its_limits(gpu, training):
     ]  # fmt: skip
     families = assert_within_limits([plan(layer, gpu) for layer in layers], gpu)
     assert families >= {"thin", "dense", "depthwise", "grouped"}
+    assert ("resident" in families) != training
 
 
 @pytest.mark.parametrize(
@@ -88,7 +89,8 @@ def test_its_plans_give_pytorchs_results(gpu, setting, scenario):
     with mock.patch.object(gate, "device_facts", lambda *_: facts):
         programs = Twins(setting, net, (12, 3, 110, 118)).check_next(scenario)
     families = assert_within_limits(programs, gpu)
-    assert setting is FLOAT32 or families >= {"thin", "dense", "depthwise", "grouped"}
+    pointwise = "dense" if scenario is step else "resident"
+    assert setting is FLOAT32 or families >= {"thin", pointwise, "depthwise", "grouped"}
 
 
 @pytest.mark.gpu

@@ -135,7 +135,8 @@ def test_a_forced_route_declines_with_its_reason(options, route, reason):
         (WIDENING, "gram", "dense"),
         (dict(WIDENING, size=(256, 1024, 14, 14)), "stored", "dense"),
         (dict(WIDENING, kernel=(3, 3)), "stored", "dense"),
-        (dict(WIDENING, training=False, requires_grad=(), residual="before"), "folded", "dense"),
+        (dict(WIDENING, training=False, requires_grad=(), kernel=(3, 3)), "folded", "dense"),
+        (dict(WIDENING, training=False, requires_grad=(), out_channels=16), "folded", "resident"),
         (dict(WIDENING, out_channels=64, groups=64, kernel=(3, 3)), "stored", "depthwise"),
     ],
 )

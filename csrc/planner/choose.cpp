@@ -156,12 +156,12 @@ bool Offers::wants(Route route, const char* obstacle) {
 void Offers::rule_out(const char* obstacle) { obstacle_ = ruled_out_ = obstacle; }
 
 void Offers::offer(Route route, LayerDraft&& draft, double handicap) {
-  const double cycles = draft.cycles() + handicap;
-  if (best_ && cycles >= cycles_) return;
+  const std::pair rank(draft.decision.family != family_, draft.cycles() + handicap);
+  if (best_ && rank >= rank_) return;
   draft.decision.route = kRouteNames[static_cast<int>(route)];
   if (forced_) draft.decision.reason = "forced";
   offer_expansion(draft);
-  best_ = std::move(draft), cycles_ = cycles;
+  best_ = std::move(draft), rank_ = rank;
 }
 
 const char* Offers::library_reason() const {
@@ -176,7 +176,7 @@ Drafted draft_node(const Outline& outline, const Layer& layer) {
   if (!sweep) return "the tensor has too many channels, or too many values in one";
   site.sweep = *sweep, site.reader = find_reader(site);
 
-  Offers offers(outline.target.forced);
+  Offers offers(outline.target);
   if (!layer.conv) {
     offers.rule_out("there is no convolution to fuse");
   } else if (!site.facts.is_2d) {

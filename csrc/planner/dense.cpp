@@ -106,6 +106,7 @@ bool add_output_with_shortcut(LayerDraft& draft, const Choice<DenseConv>& alone,
                        describe(dense.conv),
                        {input, shortcut.input, output},
                        Direction::kEither});
+  offer_leader(draft, &shortcut);
   return true;
 }
 
@@ -125,7 +126,8 @@ Step eval_step(const LayerDraft& draft, const Choice<DenseConv>& dense, BufferId
           },
           describe(dense.conv),
           dense.conv.stack == 1 ? conv.gapped() + Buffers{residual} : Buffers{},
-          Direction::kEither};
+          Direction::kEither,
+          {residual, output}};
 }
 
 }  // namespace
@@ -156,9 +158,14 @@ void add_dense_output(LayerDraft& draft, const Choice<DenseConv>& dense, BufferI
   if (draft.is_remakable()) {
     draft.remake = {dense_eval_step(draft, dense, draft.saved_norm(), kAbsent, draft.output)};
   }
+  offer_leader(draft, nullptr);
+  offer_shortcut(draft, dense.conv.terms[0].patches);
+}
+
+void offer_shortcut(LayerDraft& draft, const Patches& patches) {
   if (draft.residual != kAbsent || draft.norm.activation != Activation::kNone) return;
-  draft.shortcut = {dense.conv.terms[0].patches, draft.input, draft.weight, draft.norm,
-                    dense.cycles};
+  draft.shortcut = {patches, draft.input, draft.weight, draft.norm,
+                    draft.steps[kForward].back().cycles};
 }
 
 void offer_dense_routes(const LayerSite& site, Offers& offers) {
@@ -171,6 +178,7 @@ void offer_dense_routes(const LayerSite& site, Offers& offers) {
     if (draft.needs_grad()) add_dense_gradients(draft, draft.gradient_of_y(kAbsent), nullptr);
     offers.offer(Route::kFolded, std::move(draft));
   }
+  offer_resident_route(site, offers);
   if (offers.wants(Route::kStored, nullptr)) {
     offers.offer(Route::kStored, draft_stored(site));
     if (auto draft = draft_stored_on_pending(site)) offers.offer(Route::kStored, std::move(*draft));

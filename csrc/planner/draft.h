@@ -79,7 +79,7 @@ class Draft {
   std::vector<std::pair<ValueId, Strand>> strands;  // Shares that are channels of `grad_output`.
   std::vector<std::pair<BufferId, BufferId>> copies;
   Buffers aligned;
-  BufferId finished = kAbsent;  // A pending input that it writes, in place of the writer's step.
+  BufferId finished = kAbsent;  // An input that it writes, in place of the writer's step.
   bool gathers = false;         // It is a Concat.
 
   // What it offers the readers of its output.
@@ -87,6 +87,7 @@ class Draft {
   std::optional<PreActivation> pre_activation;
   std::optional<Shortcut> shortcut;
   std::optional<Expansion> expansion;
+  std::optional<Leader> leader;
   std::optional<Pooling> pooling;
   std::optional<Winners> winners;
   std::optional<Remake> remake;

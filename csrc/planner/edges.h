@@ -34,6 +34,13 @@ struct Expansion {
   double saved_cycles;
 };
 
+// Forward, with no backward: the value is a 1x1 layer, perhaps with a shortcut, which is the second
+// of the `layers`. Its first reader may compute and write it on its way: Draft::finished.
+struct Leader {
+  std::vector<ResidentOperands> layers;
+  double saved_cycles;
+};
+
 // Forward, with no backward: the value need not be written. If its only reader is a max pool,
 // `step_for` may have a step that computes it again, and writes only the maxima.
 struct Pooling {

@@ -177,7 +177,8 @@ Step LayerDraft::apply_step(BufferId y, const NormOperands& norm) const {
           },
           describe(sweep),
           {y, residual, output},
-          Direction::kEither};
+          Direction::kEither,
+          {residual, output}};
 }
 
 void LayerDraft::apply(BufferId y) {

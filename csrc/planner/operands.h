@@ -3,6 +3,7 @@
 
 #include "conv/dense/gradients.h"
 #include "conv/grouped/params.h"
+#include "conv/resident/params.h"
 #include "program/frame.h"
 
 namespace fcb {
@@ -119,6 +120,22 @@ struct GradientOperands {
   Buffers buffers() const { return {input, weight.buffer, workspace}; }
   ConvGradients at(const Frame& frame) const {
     return {frame.at(input), weight.at(frame), weight_strides, frame.at(workspace)};
+  }
+};
+
+struct ResidentOperands {
+  ResidentLayer layer;
+  BufferId input, weight;
+  NormOperands norm;
+  BufferId residual = kAbsent, output = kAbsent;
+
+  ResidentLayer at(const Frame& frame) const {
+    ResidentLayer placed = layer;
+    placed.input = frame.at(input), placed.patches.gap = frame.gap(input);
+    placed.weight = frame.at(weight), placed.norm = norm.at(frame);
+    placed.residual = frame.at(residual), placed.residual_gap = frame.gap(residual);
+    placed.output = frame.at(output), placed.output_gap = frame.gap(output);
+    return placed;
   }
 };
 

@@ -9,6 +9,7 @@
 #include "planner/draft.h"
 #include "planner/gradients.h"
 #include "planner/nesting.h"
+#include "planner/overwriting.h"
 #include "planner/pruning.h"
 #include "planner/remaking.h"
 #include "program/buffers.h"
@@ -134,6 +135,7 @@ std::variant<Program, Obstacle> plan(Graph given, const Target& target) {
   remake_values(program, drafts, target.forced.has_value());
   repeat_reorderings(outline);
   nest_buffers(program);
+  overwrite_residuals(program);
   batch_parameter_copies(program);
   choose_directions(program);
   lay_out_saved(program, graph.arguments);

@@ -14,6 +14,7 @@ struct Target {
   std::optional<Route> forced;  // For every layer, with all the fusion across layers that it has.
   bool allows_tf32;
   bool has_red_zones;
+  std::string family;  // Where it competes with another, it wins whatever it costs.
 };
 
 // Why there are no kernels for a node.

@@ -13,7 +13,7 @@ constexpr double kOnlyIfForced = std::numeric_limits<double>::max();
 
 class Offers {
  public:
-  explicit Offers(std::optional<Route> forced) : forced_(forced) {}
+  explicit Offers(const Target& target) : forced_(target.forced), family_(target.family) {}
 
   // Whether to draft the route. Not if there is an `obstacle`, or if another route is forced.
   bool wants(Route route, const char* obstacle);
@@ -27,14 +27,16 @@ class Offers {
 
  private:
   const std::optional<Route> forced_;
+  const std::string& family_;
   std::optional<Draft> best_;
-  double cycles_ = 0;
+  std::pair<bool, double> rank_;  // Whether it is of another family, and its cycles.
   const char *obstacle_ = "only thin inputs take this route", *ruled_out_ = nullptr;
 };
 
 // Each is in the file of its name.
 void offer_thin_routes(const LayerSite& site, Offers& offers);
 void offer_dense_routes(const LayerSite& site, Offers& offers);
+void offer_resident_route(const LayerSite& site, Offers& offers);  // Behind dense_obstacle.
 void offer_depthwise_routes(const LayerSite& site, Offers& offers);
 void offer_grouped_routes(const LayerSite& site, Offers& offers);
 void offer_gram_route(const LayerSite& site, Offers& offers);
@@ -57,6 +59,9 @@ std::vector<Step> maskless_eval_steps(LayerDraft& draft, Choice<DenseConv> dense
                                       const NormOperands& norm, BufferId output);
 // Adds one of those for the layer's output. It takes a shortcut, or offers to be one.
 void add_dense_output(LayerDraft& draft, const Choice<DenseConv>& dense, BufferId mask);
+// This and planner/resident.cpp's are for a draft whose last step does all of the layer.
+void offer_shortcut(LayerDraft& draft, const Patches& patches);
+void offer_leader(LayerDraft& draft, const Shortcut* taken);
 
 // planner/depthwise.cpp: whatever its route, a layer may offer to be its reader's expansion.
 void offer_expansion(LayerDraft& draft);

@@ -94,6 +94,8 @@ struct Step {
   Tiles tiles = {};     // For people and tests.
   Buffers gapped = {};  // Those that may be parts of others. It asks the frame for their gaps.
   Direction direction = Direction::kForwards;
+  // A buffer that it reads and one that it writes, which may be the same memory.
+  std::pair<BufferId, BufferId> in_place{kAbsent, kAbsent};
 
   // The planner fills these in.
   int32_t node = 0;

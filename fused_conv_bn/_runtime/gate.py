@@ -40,6 +40,7 @@ _NVIDIA_ALLOWS_TF32 = os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"  # cuDNN obe
 forced_route: str | None = None
 allow_wgmma = True  # Tests turn it off to run other GPUs' kernels on a Hopper.
 red_zones = False  # Tests turn it on to find stray accesses inside the arenas.
+preferred_family = ""  # Tests name one, where several serve a route.
 _had_function_mode = False
 
 
@@ -113,9 +114,9 @@ def allows_tf32() -> bool:
     return allows_tf32_convolutions() and is_cudnn_enabled() and _NVIDIA_ALLOWS_TF32
 
 
-def settings() -> tuple[str | None, bool, bool, bool]:
+def settings() -> tuple[str | None, bool, bool, bool, str]:
     """The members of Target."""
-    return forced_route, allow_wgmma, red_zones, allows_tf32()
+    return forced_route, allow_wgmma, red_zones, allows_tf32(), preferred_family
 
 
 def plan(call: Call) -> _Planned:

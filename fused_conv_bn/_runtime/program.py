@@ -28,6 +28,7 @@ class Target(NamedTuple):
     wgmma: bool = True
     red_zones: bool = False
     tf32: bool = False
+    family: str = ""
 
 
 class Obstacle(NamedTuple):
@@ -147,7 +148,7 @@ def _shapes_gradients(graph: Graph, image: int) -> bool:
 
 
 def plan(graph: Graph, facts: _C.DeviceFacts, device: int, target: Target) -> Program | Obstacle:
-    binary = _C.plan(graph, facts, target.route, target.red_zones, target.tf32)
+    binary = _C.plan(graph, facts, target.route, target.red_zones, target.tf32, target.family)
     if isinstance(binary, tuple):
         return Obstacle(*binary)
     return Program(graph, binary, device, target)

@@ -165,4 +165,14 @@ __device__ __forceinline__ void unpack_box(const uint32_t (&words)[kWords],
   }
 }
 
+// Into the place of the first box, so that the epilogue's code need not be repeated for each.
+template <int kBox = 1, int kSize>
+__device__ __forceinline__ void bring_forward(float (&sums)[kSize], int box) {
+  if constexpr (32 * (kBox + 1) < kSize) {
+    if (box > kBox) return bring_forward<kBox + 1>(sums, box);
+  }
+#pragma unroll
+  for (int i = 0; i < 32; ++i) sums[i] = copy_of(sums[32 * kBox + i]);
+}
+
 }  // namespace fcb

@@ -31,6 +31,7 @@ class Facts(NamedTuple):
     gradient_bytes: Mapping[int, int]  # Of each member's parameters.
     trains: bool
     absorbed: Set[int]  # Members that a later one may compute or hold, so that they take no memory.
+    overwriting: Set[int]  # Members that are the last to read their residual, an earlier output.
 
 
 def segments(region: Region, members: range, facts: Facts) -> Iterable[range]:
@@ -63,7 +64,17 @@ def _for_inference(region: Region, members: range, facts: Facts) -> list[range]:
         is_long = written[stop] - written[index] > _INFERENCE_BYTES
         return is_long and held > peak and index not in facts.absorbed
 
-    return _with_one_exit(region, members, is_full)
+    def fits(whole: range) -> bool:
+        """Uncut, where outputs take the place of residuals."""
+        inner = (alive[index] - output(index) * (index in facts.overwriting) for index in whole)
+        return alive[whole.start] - output(whole.start) + max(inner) + output(whole[-1]) <= peak
+
+    wholes = _with_one_exit(region, members, lambda *_: False)
+    return [
+        cut
+        for whole in wholes
+        for cut in ([whole] if fits(whole) else _with_one_exit(region, whole, is_full))
+    ]
 
 
 def _middle_of_long_block(

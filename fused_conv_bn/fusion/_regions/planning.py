@@ -148,7 +148,15 @@ class _Planner:
                 if _may_absorb(nodes[index + 1], nodes[index], values)
             }
             | self._before_concats(),
+            {index for index, node in nodes.items() if self._may_overwrite(index, node)},
         )
+
+    def _may_overwrite(self, index: int, node: Node) -> bool:
+        """Its residual, as in csrc/planner/overwriting.h."""
+        if not isinstance(node, Layer) or node.residual in (None, node.input):
+            return False
+        writer = node.residual - self._region.inputs
+        return writer in self._members and self._region.last_use[node.residual] == index
 
     def _before_concats(self) -> set[int]:
         """The members between a concatenation and the earliest that it reads."""

@@ -297,16 +297,6 @@ class Loop : Block<T, kMode> {
     }
   }
 
-  // Into the place of the first box, so that the epilogue's code need not be repeated for each.
-  template <int kBox = 1, int kSize>
-  __device__ __forceinline__ static void bring_forward(float (&sums)[kSize], int pixel_box) {
-    if constexpr (32 * (kBox + 1) < kSize) {
-      if (pixel_box > kBox) return bring_forward<kBox + 1>(sums, pixel_box);
-    }
-#pragma unroll
-    for (int i = 0; i < 32; ++i) sums[i] = copy_of(sums[32 * kBox + i]);
-  }
-
   // The products of a step, or of a filter row's taps, on the operands at those places in shared
   // memory. A warp issues an instruction only every few cycles, so the loops around this keep
   // theirs few.
