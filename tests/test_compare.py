@@ -274,7 +274,8 @@ def test_the_command_compares_a_model_by_its_name(command):
     assert "ResNet in eval mode" in command(line)
     fields = json.loads(command(f"{line} --json --dtype bfloat16 --channels-last"))
     assert fields["is_right"] and "bfloat16 autocast" in fields["setting"]
-    assert len(fields["layers"]) == (21 if torch.cuda.is_available() else 0)
+    layers_and_pools = 20 + 2
+    assert len(fields["layers"]) == (layers_and_pools if torch.cuda.is_available() else 0)
 
 
 @pytest.mark.parametrize("line", ["--json", "--batch 8", "--model resnet18 --batch 0"])

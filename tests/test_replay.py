@@ -135,7 +135,7 @@ def test_a_graph_may_be_moved_while_it_is_in_flight(setting):
         return [step(model, each.to(like.dtype)) for each in inputs]
 
     with cudnn_set(deterministic=True):
-        for _ in range(30):
+        for _ in range(MOST_WARM_UP_RUNS):
             step(twins.fused, twins.input)
     twins.restore()
     before = counted("moves")

@@ -171,11 +171,14 @@ def test_a_value_that_is_not_finite_spreads_as_in_pytorch(value):
 @pytest.mark.gpu
 @pytest.mark.hopper
 @pytest.mark.large
-def test_more_than_2_to_the_31_elements():
-    case = LEADER_CASES["even"]
+@pytest.mark.parametrize(
+    "family, has", [("", f"{LEADER}.shortcut"), ("resident", f"{LEADER} eval.resident")]
+)
+def test_more_than_2_to_the_31_elements(family, has):
+    case = replace(LEADER_CASES["even"], has=has)
     net = BFLOAT.placed(nn.Sequential(case.build(), Sum(unit(128, 128, 1)))).eval()
     two = BFLOAT.placed(torch.randn(2, 64, 250, 254))
-    preferred = mock.patch.object(gate, "preferred_family", "resident")
+    preferred = mock.patch.object(gate, "preferred_family", family)
     with case.planned(small_gpu=False), preferred, programs_run() as programs, torch.no_grad():
         small, large = (fused_anew(net)(torch.cat([two] * count)) for count in (1, 140))
     case.assert_features(programs[-1:])

@@ -134,6 +134,21 @@ def test_the_winners_are_pytorchs_and_the_statistics_count_each_pixel_once(name,
 
 
 @pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize("has, route", [("eval_with_pool", "folded"), ("store_winners", "stored")])
+def test_a_pooled_stem_of_more_than_2_to_the_32_elements(has, route):
+    """The batch repeats two samples, so its statistics and results are theirs."""
+    trains, case = route == "stored", planning(has, route)
+    net = BFLOAT.placed(nn.Sequential(unit(3, 64, 3, nn.ReLU), POOLS["resnet"])).train(trains)
+    pair = BFLOAT.placed(torch.randn(2, 3, 250, 254))
+    with case.planned(small_gpu=False), programs_run() as programs, torch.set_grad_enabled(trains):
+        small, large = (fused_anew(net)(torch.cat([pair] * count)) for count in (1, 550))
+    case.assert_features(programs[-1:])
+    assert large.nbytes > 2**31
+    torch.testing.assert_close(large[-2:], small)
+
+
+@pytest.mark.gpu
 @on_both_products
 def test_double_backward_takes_the_stems_winners(gpu):
     net, size = stem_of("7x7", POOLS["resnet"])
