@@ -4,7 +4,7 @@ import functools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 
-from benchmarks import engines, inference, markdown, networks, thin_shapes
+from benchmarks import engines, inference, markdown, networks, thin, thin_shapes
 from benchmarks.driver import Row
 from benchmarks.layer import SETTINGS
 from benchmarks.markdown import Column, paragraph, span
@@ -20,10 +20,11 @@ def _columns(spec: str, *keys: str) -> list[Column]:
 
 
 SPREAD = ("spread, %", "spread", ".1f")
+CARD = ("card", "card", "")
 WORKLOAD = [*_columns("", "model", "case"), *_columns(",", "batch", "size")]
 MODEL = [
     *WORKLOAD,
-    ("card", "card", ""),
+    CARD,
     *_columns(".2f", "ours", "our kernels", "eager", "compile", "reduce-overhead"),
     SPREAD,
     *_columns(".2f", "speed-up", "over eager", "our GiB", "eager GiB", "compile GiB"),
@@ -114,10 +115,12 @@ def _engines(rows: list[Row]) -> str:
 
 
 def _thin(rows: list[Row]) -> str:
+    order = list(map(str, thin.LAYERS))
+    rows = sorted(rows, key=lambda row: order.index(row["layer"].removesuffix(" (wall)")))
     times = _columns(",.0f", "ours", "eager", "compile", "max-autotune")
     shown = [{**row, "over floor": None} if "(wall)" in row["layer"] else row for row in rows]
     ratios = _columns(".2f", "speed-up", "over floor")
-    table = markdown.table([*_columns("", "layer", "mode"), *times, SPREAD, *ratios], shown)
+    table = markdown.table([*_columns("", "layer", "mode"), CARD, *times, SPREAD, *ratios], shown)
     error = max(row["error"] for row in rows)
     return f"{table}\n\nThe largest difference from eager PyTorch, with TF32 off, is {error:.1e}."
 

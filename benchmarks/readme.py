@@ -32,7 +32,7 @@ def _headline(tables: list[Table]) -> str:
     train, infer = ([row for row in rows if row["case"] == case] for case in ("train", "infer"))
     text = []
     if len(train) == len(infer) == len(DEFAULT_MODELS):
-        cards = " and ".join(dict.fromkeys(table.machine["card"] for table in own))
+        cards = " or ".join(dict.fromkeys(table.machine["card"] for table in own))
         text.append(
             f"At batch {BATCH}, under bfloat16 autocast and in channels_last, on an {cards},"
             f" forward plus backward of {', '.join(DEFAULT_MODELS[:-1])} and"
