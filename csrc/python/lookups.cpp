@@ -1,5 +1,7 @@
 #include "python/lookups.h"
 
+#include <algorithm>
+
 #include "python/graph.h"
 
 namespace py = pybind11;
@@ -11,6 +13,11 @@ py::object owned(py::handle borrowed) { return py::reinterpret_borrow<py::object
 py::object taken(PyObject* made) { return py::reinterpret_steal<py::object>(made); }
 py::object verdict(bool passes) { return passes ? owned(Py_None) : py::object(); }
 
+py::object item(PyObject* container, PyObject* key) {
+  return PyDict_CheckExact(container) ? owned(PyDict_GetItemWithError(container, key))
+                                      : taken(PyObject_GetItem(container, key));
+}
+
 // Null for a failure, with or without an exception.
 py::object evaluate(Lookup lookup, PyObject* a, PyObject* b, PyObject* c) {
   switch (lookup) {
@@ -19,15 +26,17 @@ py::object evaluate(Lookup lookup, PyObject* a, PyObject* b, PyObject* c) {
     case Lookup::kAttribute:
       return taken(PyObject_GetAttr(a, b));
     case Lookup::kItem:
-      return taken(PyObject_GetItem(a, b));
+      return item(a, b);
     case Lookup::kGet: {
       if (!PyDict_CheckExact(a)) return taken(PyObject_CallMethod(a, "get", "OO", b, c));
-      PyObject* const value = PyDict_GetItem(a, b);
-      return owned(value ? value : c);
+      py::object value = item(a, b);
+      return value || PyErr_Occurred() ? std::move(value) : owned(c);
     }
     case Lookup::kMember: {
-      const int found = PySequence_Contains(a, b);
-      return taken(found < 0 ? nullptr : found ? PyObject_GetItem(a, b) : PyObject_GetAttr(c, b));
+      // Another mapping may make up what it lacks.
+      const bool may_have = PyDict_CheckExact(a) || PySequence_Contains(a, b) > 0;
+      py::object value = may_have ? item(a, b) : py::object();
+      return value || PyErr_Occurred() ? std::move(value) : taken(PyObject_GetAttr(c, b));
     }
     case Lookup::kTuple:
       return taken(PySequence_Tuple(a));
@@ -40,7 +49,7 @@ py::object evaluate(Lookup lookup, PyObject* a, PyObject* b, PyObject* c) {
     case Lookup::kLacks:
       return verdict(PySequence_Contains(a, b) == 0);
     case Lookup::kEmptyItem: {
-      const py::object value = taken(PyObject_GetItem(a, b));
+      const py::object value = item(a, b);
       return verdict(value && PyObject_IsTrue(value.ptr()) == 0);
     }
   }
@@ -84,15 +93,18 @@ py::object Lookups::run(const py::tuple& constants, const py::tuple& arguments) 
     return py::none();
   }
 
-  py::list results;
+  py::tuple results(results_.size());
+  size_t index = 0;
   for (const auto& [ids, drops_none] : results_) {
-    py::list found;
+    const auto is_kept = [&, all = !drops_none](int32_t id) { return all || at(id) != Py_None; };
+    py::tuple found(std::count_if(ids.begin(), ids.end(), is_kept));
+    size_t count = 0;
     for (const int32_t id : ids) {
-      if (!drops_none || at(id) != Py_None) found.append(py::handle(at(id)));
+      if (is_kept(id)) PyTuple_SET_ITEM(found.ptr(), count++, Py_NewRef(at(id)));
     }
-    results.append(py::tuple(found));
+    results[index++] = found;
   }
-  return py::tuple(results);
+  return results;
 }
 
 }  // namespace fcb

@@ -327,9 +327,8 @@ def is_fused_method(module: nn.Module, name: str) -> bool:
     """Whether its attribute of this name is our method of that name, bound to this module."""
     value = module.__dict__.get(name)
     if isinstance(value, functools.partial):  # torch.compile takes it for this or for a method.
-        if len(value.args) != 1 or type(value.args[0]) is not _Owner:
-            return False
-        return value.args[0].name == name and value.args[0].module() is module
+        owner = value.args[0] if len(value.args) == 1 else None
+        return type(owner) is _Owner and owner.name == name and owner.module() is module
     if not isinstance(value, MethodType) or value.__self__ is not module:
         return False
     function: Any = value.__func__

@@ -62,7 +62,9 @@ def guard_statistics(nodes: list[Node], chains: Sequence[Sequence[Node]], guards
         return False
     modules = ", ".join(place.variable for place in places)
     others = ", ".join(f"getattr({place.variable}, {name!r})" for place, name in tensors)
-    guards.forbid(f"not {guards.name(are_apart)}([{modules}], [{others}])")
+    clash = f"not {guards.name(are_apart)}([{modules}], [{others}])"
+    trains = " or ".join(f"{place.variable}.training" for place in places)
+    guards.forbid(clash if others else f"({trains}) and {clash}")  # Otherwise nothing writes them.
     return True
 
 
