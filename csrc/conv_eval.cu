@@ -1,6 +1,6 @@
 // Convolutions whose epilogue normalises, scales and activates: y never reaches memory, but where
 // the thin family centres it for backward.
-#include "conv/dense/clamp.cuh"
+#include "conv/chained/loop.cuh"
 #include "conv/dense/epilogue.cuh"
 #include "conv/dense/loops.cuh"
 #include "conv/depthwise/loop.cuh"
@@ -73,40 +73,9 @@ void launch_thin_centered(const Stream& stream, const ThinConv& conv, Statistics
   launch_with_options(stream, conv, Normalization{statistics}, {false, true});
 }
 
-// ---- Dense and resident ----
+// ---- Dense, resident and chained ----
 
 namespace {
-
-// If it `adds`, the box has the residual.
-template <bool kSurelyClamps = false, class Normalizer, class Box>
-__device__ __forceinline__ void finish_box(const Normalization& norm, bool adds, bool adds_last,
-                                           bool writes_mask, const Normalizer& normalizer,
-                                           const Box& box, BoxValues& z) {
-  using T = typename Box::Element;
-  const auto add_residual = [&] {
-    BoxValues addend;
-    read_values(box, addend);
-#pragma unroll
-    for (int i = 0; i < 32; ++i) z[i] += addend[i];
-  };
-  normalizer.apply(z);
-  if (adds && !adds_last) add_residual();
-  if (!kSurelyClamps && __builtin_expect(!clamps(norm.activation), 0)) {
-    activate(norm, z);
-    if (adds_last) add_residual();
-    return write_values(box, z);
-  }
-  BoxWords<T> words;
-  pack_clamped<T>(norm.activation, z, words);
-  if (writes_mask) box.write_mask(passing_bits<T>(norm.activation, words));
-  if (adds_last) {
-    unpack_box<T>(words, z);
-    add_residual();
-    write_values(box, z);
-  } else {
-    box.write(words);
-  }
-}
 
 template <class Loop, bool kHasShortcut>
 __global__ void __launch_bounds__(Loop::kThreads, Loop::kBlocksPerSm)
@@ -153,13 +122,28 @@ void launch_with_loop(const Stream& stream, const DenseConv& conv, const Normali
 template <class Loop>
 __global__ void __launch_bounds__(Loop::kThreads, 1)
     resident_eval_kernel(const __grid_constant__ resident::Params params) {
-  Loop::run(params, [](auto clamps, const ResidentLayer& layer, bool adds, const auto& normalizer,
+  Loop::run(params, [](auto clamps, const PointwiseLayer& layer, bool adds, const auto& normalizer,
                        const auto& box, BoxValues& z) {
     finish_box<clamps()>(layer.norm, adds, layer.adds_last, false, normalizer, box, z);
   });
 }
 
+template <class Loop>
+__global__ void __launch_bounds__(Loop::kThreads, 1)
+    chained_eval_kernel(const __grid_constant__ chained::Params params) {
+  const PointwiseLayer& layer = params.layer;
+  Loop::run(params, /*normalizes=*/true, [&](const auto& normalizer, auto& box, BoxValues& z) {
+    finish_box(layer.norm, layer.residual, layer.adds_last, false, normalizer, box, z);
+  });
+}
+
 }  // namespace
+
+void launch_chained_eval(const Stream& stream, const ChainedConv& conv) {
+  chained::with_loop(conv, [&](auto* loop) {
+    chained::launch<chained_eval_kernel<std::remove_pointer_t<decltype(loop)>>>(stream, conv);
+  });
+}
 
 void launch_resident_eval(const Stream& stream, const ResidentConv& conv) {
   const ResidentTiling& tiling = conv.tiling;
@@ -233,9 +217,7 @@ __global__ void __launch_bounds__(Tiling::kThreads, Tiling::kBlocksPerSm)
   const Loop<T> loop(conv);
   if (const int channel = blockIdx.x * 8 * conv.tiling.out_vectors.value + threadIdx.x;
       threadIdx.x < 8 * conv.tiling.out_vectors.value && channel < conv.out_channels) {
-    const Affine affine = channel_affine(norm, channel);
-    affines[threadIdx.x % 8][threadIdx.x / 8] = {affine.gain,
-                                                 fmaf(-affine.mean, affine.gain, affine.shift)};
+    affines[threadIdx.x % 8][threadIdx.x / 8] = gain_and_shift(norm, channel);
   }
   loop.run([&](auto each) {
     float2 own[8];

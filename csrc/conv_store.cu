@@ -1,4 +1,5 @@
 // Convolutions whose epilogue gathers the moments of y, and stores y or drops it.
+#include "conv/chained/loop.cuh"
 #include "conv/dense/loops.cuh"
 #include "conv/depthwise/loop.cuh"
 #include "conv/depthwise/moments.cuh"
@@ -107,7 +108,7 @@ void launch_thin_store(const Stream& stream, const ThinConv& conv, Moments* part
   });
 }
 
-// ---- Dense ----
+// ---- Dense and chained ----
 
 namespace {
 
@@ -165,7 +166,43 @@ void launch_in_mode(const Stream& stream, const DenseConv& conv, const Normaliza
   });
 }
 
+// The registers have no room for moments, so each tile's are merged into `partials` at once.
+template <class Loop>
+__global__ void __launch_bounds__(Loop::kThreads, 1)
+    chained_store_kernel(const __grid_constant__ chained::Params params, Moments* partials) {
+  int first_pixel = -1;  // Of the warpgroup's first tile.
+  Loop::run(params, /*normalizes=*/false, [&](const auto&, auto& box, BoxValues& y) {
+    write_values(box, y);
+    if (!partials) return;
+    if (first_pixel < 0) first_pixel = box.pixel;
+    const int channels = params.layer.out_channels, first = box.channel + own_box_channel();
+    Moments* const own = partials + (2 * blockIdx.x + threadIdx.x / 128) * channels + first;
+    const auto has = [&](int r) { return first + 8 * r < channels && threadIdx.x % 4 == 0; };
+    Moments moments[2] = {};
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (has(r) && box.pixel != first_pixel) moments[r] = own[8 * r];
+    }
+    PanelWords words;
+    box.read_as_dense(words);
+    unpack_box<typename Loop::Element>(words, y);
+    add_box_moments(y, held_of_run(max(params.layer.patches.pixels() - box.pixel, 0)), moments);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const Moments total = merge_quad(moments[r]);
+      if (has(r)) own[8 * r] = total;
+    }
+  });
+}
+
 }  // namespace
+
+void launch_chained_store(const Stream& stream, const ChainedConv& conv, Moments* partials) {
+  chained::with_loop(conv, [&](auto* loop) {
+    chained::launch<chained_store_kernel<std::remove_pointer_t<decltype(loop)>>>(stream, conv,
+                                                                                 partials);
+  });
+}
 
 void launch_dense_store(const Stream& stream, const DenseConv& conv, Moments* partials) {
   launch_in_mode<DenseMode::kFprop>(stream, conv, {}, partials);

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from unittest import mock
 
+import torch
 from torch import nn
 
 import fused_conv_bn
@@ -14,7 +15,7 @@ from fused_conv_bn._runtime import gate
 from fused_conv_bn._runtime.program import BACKWARD, FORWARD
 from fused_conv_bn.fusion._regions import cutting
 from tests.gpus import SMALL_AMPERE, SMALL_HOPPER, Gpu
-from tests.regions import Excitation, Sum, cudnn_set, unit
+from tests.regions import Excitation, Sum, cudnn_set, fused_anew, unit
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Case:
     batch: int = 7
     gpu: Gpu = SMALL_HOPPER
     tf32: bool = False
+    family: str = ""  # That the planner prefers.
 
     @property
     def size(self):
@@ -43,7 +45,7 @@ class Case:
             return [range(i, i + 1) for i in members] if in_segments_of_one else [members]
 
         with (
-            mock.patch.object(gate, "device_facts", device_facts),
+            mock.patch.multiple(gate, device_facts=device_facts, preferred_family=self.family),
             mock.patch.object(cutting, "segments", segments),
             cudnn_set(allow_tf32=self.tf32),
             fused_conv_bn.use_route(self.route) if self.route else contextlib.nullcontext(),
@@ -53,6 +55,15 @@ class Case:
     def assert_features(self, programs):
         found = features(programs)
         assert found >= set(self.has.split()) and found.isdisjoint(self.lacks.split()), found
+
+
+def plan(case, size=None):
+    """Runs it on meta tensors, for the fixture `described_gpu`."""
+    trains = case.route != "folded"
+    net = case.build().to("meta", torch.bfloat16, memory_format=torch.channels_last).train(trains)
+    input = torch.empty(size or case.size, device="meta", dtype=torch.bfloat16)
+    with case.planned(), torch.set_grad_enabled(trains):
+        fused_anew(net)(input.contiguous(memory_format=torch.channels_last))
 
 
 def features(programs):
@@ -307,6 +318,7 @@ HOPPER_CASES = {
             "derivative",
             same_bits=act is nn.ReLU6,
             batch=200,
+            family="dense",
         )
         for act, has in ((nn.ReLU6, "depthwise_gradients.masks"), (nn.SiLU, "store.pending"))
     },
@@ -472,6 +484,38 @@ LEADER_CASES = {
             LEADER,
         ),
     )
+}
+RESIDENT_GRAM_CASES = {
+    f"{name}-{gpu.architecture}": Case(
+        build, channels, f"covariance {has}", batch=63, gpu=gpu, family="resident"
+    )
+    for name, channels, build, has in (
+        ("clamped", 24, lambda: inverted(24, 144, nn.ReLU6), "eval.holds_input"),
+        ("thin", 16, lambda: inverted(16, 96, nn.ReLU, stride=2), "eval.holds_input"),
+        ("smooth", 40, lambda: inverted(40, 232, nn.SiLU), "eval.holds_input"),
+        ("deep", 72, lambda: inverted(72, 192, nn.Hardswish), "eval.resident"),
+        ("added", 136, lambda: bottleneck(136, 24, act=nn.Identity), "eval.holds_input"),
+    )
+    for gpu in (SMALL_AMPERE, SMALL_HOPPER)
+    if name != "deep" or gpu is SMALL_AMPERE
+}
+CHAINS = {
+    "even": (256, functools.partial(led, 256, 64, 256, 128)),
+    "widest": (512, functools.partial(led, 512, 256, 512, 256)),
+    "ragged": (136, functools.partial(led, 136, 24, 136, 72, nn.ReLU6)),
+    "three_boxes": (328, functools.partial(led, 328, 72, 328, 136, follower=nn.GELU)),
+    "one_box": (56, functools.partial(led, 56, 24, 56, 8, follower=nn.Identity)),
+    "bare": (24, pair((24, 520, 1, nn.ReLU6), (520, 40, 1, nn.ReLU))),
+    "inverted": (24, lambda: Sum(pair((24, 96, 1, nn.ReLU), (96, 24, 1, nn.Identity))())),
+}
+CHAINED_INFERENCE_CASES = {
+    name: Case(build, channels, f"{LEADER}.chained", route="folded", family="chained")
+    for name, (channels, build) in CHAINS.items()
+}
+CHAINED_TRAINING_CASES = {
+    name: Case(build, channels, "store_with_leader.masks", batch=21, family="chained")
+    for name, (channels, build) in CHAINS.items()
+    if name != "one_box"  # Its leader would not be on `gram`.
 }
 # The same networks on mma.sync. With their routes forced, they must fuse as they do on Hopper.
 MMA_CASES = {

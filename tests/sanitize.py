@@ -47,6 +47,7 @@ WIDE = {
     ],
     "resident": [
         dict(size=(90, 40, 29, 27), out_channels=24, **POINTWISE),
+        dict(size=(90, 24, 29, 27), out_channels=136, **POINTWISE),
         dict(size=(3, 200, 7, 9), out_channels=232, stride=2, padding=1, **POINTWISE),
     ],
     "gram": [
@@ -120,8 +121,8 @@ def run_regions(with_dense):
 def run_across_layers(with_dense):
     trained = edges.CASES | edges.POOL_CASES if with_dense else edges.PORTABLE_CASES
     inferred = edges.INFERENCE_CASES | edges.EXPANSION_CASES if with_dense else {}
-    led = edges.LEADER_CASES if with_dense else {}
-    for cases in (trained, inferred, led, edges.MMA_CASES, edges.TF32_CASES):
+    led = edges.LEADER_CASES, edges.CHAINED_INFERENCE_CASES, edges.CHAINED_TRAINING_CASES
+    for cases in (trained, inferred, *led * with_dense, edges.MMA_CASES, edges.TF32_CASES):
         for case in cases.values():
             setting = regions.Setting(
                 torch.float32 if case.tf32 else torch.bfloat16, channels_last=True
@@ -129,7 +130,8 @@ def run_across_layers(with_dense):
             call = regions.infer if case.route == "folded" else regions.step
             net = setting.placed(case.build().train(call is regions.step))
             with case.planned():
-                batch = case.batch if "covariance" in case.has else 2  # Its route is not forced.
+                is_chosen = "covariance" in case.has or "store_with_leader" in case.has
+                batch = case.batch if is_chosen else 2  # Their routes are not forced.
                 call(regions.fused_anew(net), setting.placed(torch.randn(batch, *case.size[1:])))
     setting = regions.Setting(torch.bfloat16, channels_last=True)
     for case in edges.STEM_CASES.values() if with_dense else ():

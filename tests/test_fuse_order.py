@@ -136,6 +136,17 @@ def test_tied_statistics_move_in_order(device, forward, edit, early):
     assert "conv norm" in layers
 
 
+@torch.no_grad()
+def test_statistics_that_were_tied_in_eval_mode_move_in_order(device):
+    model = block(pass_another_norm, bn=norm(momentum=None), other=norm(momentum=None))
+    (fused, plain), input = twins(model, device), images(device)
+    for training in (False, True):
+        for each in (fused, plain):
+            tie("running_mean")(each.train(training))
+        torch.testing.assert_close(fused(input), plain(input), **CLOSE)
+    torch.testing.assert_close(fused.state_dict(), plain.state_dict(), **CLOSE)
+
+
 def test_statistics_in_one_buffer_are_not_tied(device):
     fused, plain = twins(models.Residual(project=True), device)
     norms = (fused.bn2, fused.downsample[1])

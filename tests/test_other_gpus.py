@@ -45,8 +45,8 @@ def test_the_layers_of_common_networks_respect_its_limits(gpu, training):
         for each in distinct_layers(read_networks())
     ]  # fmt: skip
     families = assert_within_limits([plan(layer, gpu) for layer in layers], gpu)
-    assert families >= {"thin", "dense", "depthwise", "grouped"}
-    assert ("resident" in families) != training
+    assert families >= {"thin", "dense" if training else "resident", "depthwise", "grouped"}
+    assert not (training and "resident" in families)
 
 
 @pytest.mark.parametrize(

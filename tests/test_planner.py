@@ -132,7 +132,7 @@ def test_a_forced_route_declines_with_its_reason(options, route, reason):
 @pytest.mark.parametrize(
     "options, route, family",
     [
-        (WIDENING, "gram", "dense"),
+        (dict(WIDENING, activation="relu"), "gram", "dense"),
         (dict(WIDENING, size=(256, 1024, 14, 14)), "stored", "dense"),
         (dict(WIDENING, kernel=(3, 3)), "stored", "dense"),
         (dict(WIDENING, training=False, requires_grad=(), kernel=(3, 3)), "folded", "dense"),

@@ -12,7 +12,7 @@ from fused_conv_bn._runtime import gate
 from fused_conv_bn._runtime.program import FORWARD
 from tests import oracle
 from tests.between import Wired
-from tests.edges import LEADER, LEADER_CASES, Case, features, led, pair
+from tests.edges import LEADER, LEADER_CASES, RESIDENT_GRAM_CASES, Case, features, led, pair, plan
 from tests.gpus import GPUS, SMALL_AMPERE, SMALL_HOPPER
 from tests.layers import ACTIVATIONS, HALF_DTYPES, half_layer
 from tests.models import programs_run
@@ -25,8 +25,10 @@ SHAPES = {
     "less_than_a_slab": dict(size=(2, 24, 3, 5), out_channels=8),
     "whole_slabs": dict(size=(4, 128, 16, 16), out_channels=256),
     "many_tiles": dict(size=(77, 72, 57, 55), out_channels=56),
-    "many_tiles_in_two_blocks": dict(size=(41, 40, 57, 55), out_channels=120),
-    "a_block_with_fewer_groups": dict(size=(70, 40, 29, 27), out_channels=136),
+    "many_tiles_in_two_blocks": dict(size=(41, 72, 57, 55), out_channels=120),
+    "a_block_with_fewer_groups": dict(size=(70, 72, 29, 27), out_channels=136),
+    "all_groups_from_a_held_input": dict(size=(170, 40, 29, 27), out_channels=136),
+    "few_groups_from_a_held_input": dict(size=(1, 24, 29, 27), out_channels=328),
     "deep": dict(size=(9, 584, 17, 17), out_channels=40),
     "strided": dict(size=(5, 72, 27, 30), out_channels=200, stride=(2, 3)),
     "padded": dict(size=(3, 32, 5, 6), out_channels=32, padding=(2, 0)),
@@ -56,8 +58,11 @@ def test_shape(shape, residual, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("residual", [None, "before", "after"])
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
-def test_epilogue(activation, residual):
-    check(**SHAPES["strided"], activation=activation, residual=residual, scale=-1.5)
+@pytest.mark.parametrize("channels", [56, 72])
+def test_epilogue(channels, activation, residual):
+    shape = {**SHAPES["strided"], "size": (5, channels, 27, 30)}
+    tiles = check(**shape, activation=activation, residual=residual, scale=-1.5)
+    assert tiles["holds_input"] == (channels == 56)
 
 
 @pytest.mark.gpu
@@ -67,6 +72,23 @@ def test_a_block_has_the_warps_that_fit(channels, warps):
     with mock.patch.object(gate, "device_facts", lambda *_: facts):
         tiles = check(size=(9, channels, 27, 29), out_channels=56, residual="before")
     assert tiles["warps"] == warps
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("setting", [HALF, BFLOAT], ids=str)
+@pytest.mark.parametrize("name", RESIDENT_GRAM_CASES)
+def test_it_computes_a_gram_layer_that_writes_no_mask(name, setting):
+    case = RESIDENT_GRAM_CASES[name]
+    net = with_odd_weights(case.build())
+    with case.planned():
+        case.assert_features(Twins(setting, net, case.size).check_next())
+
+
+@pytest.mark.parametrize("name", RESIDENT_GRAM_CASES)
+def test_the_planner_can_choose_it_for_that(name, described_gpu):
+    plan(RESIDENT_GRAM_CASES[name])
+    RESIDENT_GRAM_CASES[name].assert_features(described_gpu)
 
 
 def planned(net, channels, programs, gpu=SMALL_HOPPER, trains=False):
@@ -110,7 +132,8 @@ def read_by_another_first(x, first, beside, narrow):
     ids=["deep", "wide", "widening", "smooth", "3x3", "strided", "with_backward", "not_first"],
 )
 def test_it_takes_none_that_the_kernel_cannot_compute(build, channels, trains, described_gpu):
-    assert LEADER not in features(planned(build(), channels, described_gpu, trains=trains))
+    gpu = SMALL_AMPERE._replace(shared_kib=163)
+    assert LEADER not in features(planned(build(), channels, described_gpu, gpu, trains))
 
 
 @pytest.mark.parametrize("gpu", GPUS)
@@ -144,8 +167,8 @@ def among_concatenations(x, first, widen, narrow, last):
 def test_its_tensors_may_be_parts_of_others(gpu):
     widths = (24, 80), (40, 136), (136, 40), (216, 24)
     net = Wired(among_concatenations, *(unit(*each, 1, nn.ReLU) for each in widths)).eval()
-    case = Case(None, 24, LEADER, route="folded", gpu=gpu)
-    with case.planned(), mock.patch.object(gate, "preferred_family", "resident"):
+    case = Case(None, 24, LEADER, route="folded", gpu=gpu, family="resident")
+    with case.planned():
         (program,) = programs = Twins(HALF, net, case.size).check_next(infer)
     case.assert_features(programs)
     assert [step.name for step in program.binary.steps(FORWARD)].count("gather") <= 1
@@ -153,9 +176,13 @@ def test_its_tensors_may_be_parts_of_others(gpu):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("value", [float("inf"), float("nan")])
-def test_a_value_that_is_not_finite_spreads_as_in_pytorch(value):
+@pytest.mark.parametrize(
+    "gpu, family",
+    [(SMALL_AMPERE, "resident"), pytest.param(SMALL_HOPPER, "chained", marks=pytest.mark.hopper)],
+)
+def test_a_value_that_is_not_finite_spreads_as_in_pytorch(gpu, family, value):
     """With positive weights an infinity stays one, unless it meets a zero of padding."""
-    case = replace(LEADER_CASES["inverted"], gpu=SMALL_AMPERE)
+    case = replace(LEADER_CASES["inverted"], has=f"{LEADER}.{family}", gpu=gpu, family=family)
     plain = HALF.placed(pair((24, 72, 1, nn.ReLU), (72, 24, 1, nn.Identity))()).eval()
     for parameter in plain.parameters():
         parameter.detach().abs_().add_(0.01)
@@ -172,14 +199,18 @@ def test_a_value_that_is_not_finite_spreads_as_in_pytorch(value):
 @pytest.mark.hopper
 @pytest.mark.large
 @pytest.mark.parametrize(
-    "family, has", [("", f"{LEADER}.shortcut"), ("resident", f"{LEADER} eval.resident")]
+    "family, has",
+    [
+        ("", f"{LEADER}.shortcut"),
+        ("resident", f"{LEADER} eval.resident"),
+        ("chained", f"{LEADER}.chained"),
+    ],
 )
 def test_more_than_2_to_the_31_elements(family, has):
-    case = replace(LEADER_CASES["even"], has=has)
+    case = replace(LEADER_CASES["even"], has=has, family=family)
     net = BFLOAT.placed(nn.Sequential(case.build(), Sum(unit(128, 128, 1)))).eval()
     two = BFLOAT.placed(torch.randn(2, 64, 250, 254))
-    preferred = mock.patch.object(gate, "preferred_family", family)
-    with case.planned(small_gpu=False), preferred, programs_run() as programs, torch.no_grad():
+    with case.planned(small_gpu=False), programs_run() as programs, torch.no_grad():
         small, large = (fused_anew(net)(torch.cat([two] * count)) for count in (1, 140))
     case.assert_features(programs[-1:])
     assert torch.equal(small, large[-2:])

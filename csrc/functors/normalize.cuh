@@ -43,6 +43,13 @@ __device__ __forceinline__ Affine channel_affine(const Normalization& norm, int 
   return channel_affine(norm, channel, norm.statistics);
 }
 
+// With the mean in the shift: what that costs in float32 is far below the rounding of a 16-bit
+// output, or of TF32 operands.
+__device__ __forceinline__ float2 gain_and_shift(const Normalization& norm, int channel) {
+  const Affine affine = channel_affine(norm, channel);
+  return {affine.gain, fmaf(-affine.mean, affine.gain, affine.shift)};
+}
+
 // Has the caller's vectors on their way before the kernel may read them.
 __device__ __forceinline__ void prefetch_vectors(const Normalization& norm, int channel) {
   prefetch(norm.bias, channel), prefetch(norm.bn_weight, channel), prefetch(norm.bn_bias, channel);

@@ -1,6 +1,7 @@
 // The routes on the dense family, but for Gram: folded and stored.
 #include "conv/dense/tiling.h"
 #include "planner/pixel_stacking.h"
+#include "planner/pointwise.h"
 #include "planner/routes.h"
 
 namespace fcb {
@@ -21,11 +22,6 @@ Tiles describe(const DenseConv& conv) {
           {"stages", tiling.stages},
           {"buffers", tiling.buffers},
           {"shared_bytes", tiling.shared_bytes()}};
-}
-
-const char* dense_folding_obstacle(const LayerFacts& facts) {
-  if (const char* const obstacle = folding_obstacle(facts)) return obstacle;
-  return facts.has_sample_scale ? "the dense kernels take no scale for each sample" : nullptr;
 }
 
 // A pending input changes neither the stacking nor the order of the sums, and so no bit of y.
@@ -106,7 +102,7 @@ bool add_output_with_shortcut(LayerDraft& draft, const Choice<DenseConv>& alone,
                        describe(dense.conv),
                        {input, shortcut.input, output},
                        Direction::kEither});
-  offer_leader(draft, &shortcut);
+  offer_leader(draft, &shortcut, mask);
   return true;
 }
 
@@ -142,6 +138,13 @@ std::vector<Step> maskless_eval_steps(LayerDraft& draft, Choice<DenseConv> dense
   const DenseWork work{draft.residual != kAbsent ? DenseWork::kWithAddend : DenseWork::kPlain};
   if (const DenseConv conv = stack_pixels(draft, dense.conv, work); conv.stack > 1)
     dense = plan_dense(conv, work, draft.device());
+  // With running statistics, the resident family makes an offer of its own.
+  if (draft.site.facts.batch_statistics) {
+    const std::string& preferred = draft.site.outline.target.family;
+    const auto step = resident_eval_step(draft, norm, output);
+    if (step && (preferred.empty() ? step->cycles < dense.cycles : preferred == "resident"))
+      return {*step};
+  }
   BufferId weight = draft.weight;
   std::vector<Step> steps = stack_weights(draft, kForward, dense.conv, {&weight});
   steps.push_back(eval_step(draft, dense, weight, norm, kAbsent, output));
@@ -158,7 +161,7 @@ void add_dense_output(LayerDraft& draft, const Choice<DenseConv>& dense, BufferI
   if (draft.is_remakable()) {
     draft.remake = {dense_eval_step(draft, dense, draft.saved_norm(), kAbsent, draft.output)};
   }
-  offer_leader(draft, nullptr);
+  offer_leader(draft, nullptr, mask);
   offer_shortcut(draft, dense.conv.terms[0].patches);
 }
 
@@ -179,6 +182,7 @@ void offer_dense_routes(const LayerSite& site, Offers& offers) {
     offers.offer(Route::kFolded, std::move(draft));
   }
   offer_resident_route(site, offers);
+  offer_chained_routes(site, offers);
   if (offers.wants(Route::kStored, nullptr)) {
     offers.offer(Route::kStored, draft_stored(site));
     if (auto draft = draft_stored_on_pending(site)) offers.offer(Route::kStored, std::move(*draft));

@@ -34,10 +34,11 @@ struct Expansion {
   double saved_cycles;
 };
 
-// Forward, with no backward: the value is a 1x1 layer, perhaps with a shortcut, which is the second
-// of the `layers`. Its first reader may compute and write it on its way: Draft::finished.
+// Forward: the value is a 1x1 layer, perhaps with a shortcut, which is the second of the `layers`.
+// Its first reader may compute and write it, and any mask, on its way: Draft::finished.
 struct Leader {
-  std::vector<ResidentOperands> layers;
+  std::vector<PointwiseOperands> layers;
+  BufferId mask;
   double saved_cycles;
 };
 

@@ -3,7 +3,7 @@
 
 #include "conv/dense/gradients.h"
 #include "conv/grouped/params.h"
-#include "conv/resident/params.h"
+#include "conv/pointwise.h"
 #include "program/frame.h"
 
 namespace fcb {
@@ -123,14 +123,16 @@ struct GradientOperands {
   }
 };
 
-struct ResidentOperands {
-  ResidentLayer layer;
+struct PointwiseOperands {
+  PointwiseLayer layer;
   BufferId input, weight;
   NormOperands norm;
   BufferId residual = kAbsent, output = kAbsent;
 
-  ResidentLayer at(const Frame& frame) const {
-    ResidentLayer placed = layer;
+  int32_t residual_channels() const { return residual == kAbsent ? 0 : layer.out_channels; }
+
+  PointwiseLayer at(const Frame& frame) const {
+    PointwiseLayer placed = layer;
     placed.input = frame.at(input), placed.patches.gap = frame.gap(input);
     placed.weight = frame.at(weight), placed.norm = norm.at(frame);
     placed.residual = frame.at(residual), placed.residual_gap = frame.gap(residual);

@@ -37,6 +37,7 @@ class Offers {
 void offer_thin_routes(const LayerSite& site, Offers& offers);
 void offer_dense_routes(const LayerSite& site, Offers& offers);
 void offer_resident_route(const LayerSite& site, Offers& offers);  // Behind dense_obstacle.
+void offer_chained_routes(const LayerSite& site, Offers& offers);  // Likewise.
 void offer_depthwise_routes(const LayerSite& site, Offers& offers);
 void offer_grouped_routes(const LayerSite& site, Offers& offers);
 void offer_gram_route(const LayerSite& site, Offers& offers);
@@ -54,14 +55,17 @@ void add_dense_gradients(LayerDraft& draft, BufferId grad_y, const Pending* pend
 // planner/dense.cpp: a step that convolves, with all the rest of the layer in its epilogue.
 Step dense_eval_step(const LayerDraft& draft, const Choice<DenseConv>& dense,
                      const NormOperands& norm, BufferId mask, BufferId output);
-// The same in forward with no mask, where it may stack pixels.
+// The same in forward with no mask. It may stack pixels, or on `gram` take the resident kernel.
 std::vector<Step> maskless_eval_steps(LayerDraft& draft, Choice<DenseConv> dense,
                                       const NormOperands& norm, BufferId output);
 // Adds one of those for the layer's output. It takes a shortcut, or offers to be one.
 void add_dense_output(LayerDraft& draft, const Choice<DenseConv>& dense, BufferId mask);
-// This and planner/resident.cpp's are for a draft whose last step does all of the layer.
+// For a draft whose last step does all of the layer.
 void offer_shortcut(LayerDraft& draft, const Patches& patches);
-void offer_leader(LayerDraft& draft, const Shortcut* taken);
+
+// planner/resident.cpp: a dense layer's step with no mask, if that kernel can serve it.
+std::optional<Step> resident_eval_step(const LayerDraft& draft, const NormOperands& norm,
+                                       BufferId output);
 
 // planner/depthwise.cpp: whatever its route, a layer may offer to be its reader's expansion.
 void offer_expansion(LayerDraft& draft);
@@ -83,6 +87,11 @@ inline const char* folding_obstacle(const LayerFacts& facts) {
   if (facts.needs_y() || facts.saved_by_passes() != SavedActivation::kNone)
     return "backward needs y";
   return epilogue_obstacle(facts);
+}
+
+inline const char* dense_folding_obstacle(const LayerFacts& facts) {
+  if (const char* const obstacle = folding_obstacle(facts)) return obstacle;
+  return facts.has_sample_scale ? "the dense kernels take no scale for each sample" : nullptr;
 }
 
 inline const char* stored_reason(const LayerFacts& facts) {

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "conv/dense/boxes.cuh"
+#include "conv/dense/clamp.cuh"
 #include "functors/normalize.cuh"
 
 namespace fcb {
 
-// BatchNorm and scale for a thread's two channels. The mean goes into the shift: what that costs in
-// float32 is far below the rounding of a 16-bit output, or of TF32 operands.
+// BatchNorm and scale for a thread's two channels.
 class BoxNormalizer {
  public:
   __device__ BoxNormalizer(const Normalization& norm, const DenseConv& conv, int first) {
@@ -15,8 +15,8 @@ class BoxNormalizer {
     for (int r = 0; r < 2; ++r) {
       const int channel =
           layer_channel(first + own_box_channel() + 8 * r, conv.out_channels, conv.stack);
-      const Affine affine = channel_affine(norm, channel);
-      gain_[r] = affine.gain, shift_[r] = fmaf(-affine.mean, affine.gain, affine.shift);
+      const auto [gain, shift] = gain_and_shift(norm, channel);
+      gain_[r] = gain, shift_[r] = shift;
     }
   }
 
@@ -50,10 +50,41 @@ __device__ __forceinline__ void read_values(const Box& box, BoxValues& values) {
 }
 
 template <class Box>
-__device__ __forceinline__ void write_values(const Box& box, const BoxValues& values) {
+__device__ __forceinline__ void write_values(Box& box, const BoxValues& values) {
   BoxWords<typename Box::Element> words;
   pack_box<typename Box::Element>(values, words);
   box.write(words);
+}
+
+// If it `adds`, the box has the residual.
+template <bool kSurelyClamps = false, class Normalizer, class Box>
+__device__ __forceinline__ void finish_box(const Normalization& norm, bool adds, bool adds_last,
+                                           bool writes_mask, const Normalizer& normalizer, Box& box,
+                                           BoxValues& z) {
+  using T = typename Box::Element;
+  const auto add_residual = [&] {
+    BoxValues addend;
+    read_values(box, addend);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) z[i] += addend[i];
+  };
+  normalizer.apply(z);
+  if (adds && !adds_last) add_residual();
+  if (!kSurelyClamps && __builtin_expect(!clamps(norm.activation), 0)) {
+    activate(norm, z);
+    if (adds_last) add_residual();
+    return write_values(box, z);
+  }
+  BoxWords<T> words;
+  pack_clamped<T>(norm.activation, z, words);
+  if (writes_mask) box.write_mask(passing_bits<T>(norm.activation, words));
+  if (adds_last) {
+    unpack_box<T>(words, z);
+    add_residual();
+    write_values(box, z);
+  } else {
+    box.write(words);
+  }
 }
 
 }  // namespace fcb

@@ -6,6 +6,7 @@
 //   shared memory:  weights and table of the layer, then of each leader | each warp's slabs
 //
 //   alone:         for each group of the input: multiply it into the sums
+//   narrow input:  hold it, and for each group of the output: compute it and write it
 //   with leaders:  hold their narrow inputs, and for each group of the layer's input:
 //                  compute it, write it, and multiply it into the sums
 //
@@ -33,14 +34,14 @@ struct Params : ResidentConv {
 
   explicit Params(const ResidentConv& conv)
       : ResidentConv(conv), pixels(layer.patches.pixels()), tiles(groups_of(pixels)) {
-    const auto add_residual = [&](const ResidentLayer& of, bool is_shared_out) {
+    const auto add_residual = [&](const PointwiseLayer& of, bool is_shared_out) {
       if (!of.residual) return;
       Patches matrix = Patches::matrix(pixels, of.out_channels);
       matrix.gap = of.residual_gap;
       sources[source_count++] = {matrix, of.residual, is_shared_out};
     };
     for (int i = 0; i < std::max(leader_count, 1); ++i) {
-      const ResidentLayer& of = leader_count ? leaders[i] : layer;
+      const PointwiseLayer& of = leader_count ? leaders[i] : layer;
       sources[source_count++] = {of.patches, of.input};
     }
     if (leader_count) add_residual(leaders[0], false);
@@ -56,7 +57,7 @@ struct Params : ResidentConv {
   // Of the block's output channels.
   __device__ int first_channel() const { return blockIdx.y * tiling.groups * kGroupSize; }
   __device__ int own_groups() const {
-    return min(tiling.groups, layer.out_groups() - int(blockIdx.y) * tiling.groups);
+    return min(tiling.groups, groups_of(layer.out_channels) - int(blockIdx.y) * tiling.groups);
   }
 };
 
@@ -109,6 +110,8 @@ class Ring {
   int tile_, source_ = 0, channel_, left_, rows_[4];  // Of the slab that is fetched next.
 };
 
+using HeldInput = PanelWords[ResidentTiling::kHeldGroups];
+
 // A layer's weights and its BatchNorm in shared memory, for some groups of its output channels.
 class Filters {
  public:
@@ -127,11 +130,11 @@ class Filters {
     }
   };
 
-  __device__ Filters(const ResidentLayer& layer, int groups, Slab first)
+  __device__ Filters(const PointwiseLayer& layer, int groups, Slab first)
       : layer_(layer), groups_(groups), first_(first) {}
 
   __device__ Slab weights(int group, int in_group) const {
-    return first_ + (group * layer_.in_groups() + in_group);
+    return first_ + (group * in_groups(layer_) + in_group);
   }
   __device__ Normalizer normalizer(int group) const {
     return {reinterpret_cast<const float4*>(table() + group * kGroupSize) + threadIdx.x % 4};
@@ -140,11 +143,20 @@ class Filters {
     return Slab(weights(groups_, 0).address() + groups_ * ResidentTiling::kTableBytes);
   }
 
+  // Adds a group's product with all of the input.
+  template <class T>
+  __device__ __forceinline__ void multiply(int group, const HeldInput& input, BoxValues& y) const {
+#pragma unroll
+    for (int i = 0; i < ResidentTiling::kHeldGroups; ++i) {
+      if (i == 0 || i < in_groups(layer_)) weights(group, i).multiply<T>(input[i], y);
+    }
+  }
+
   // Run by the whole block.
   __device__ __forceinline__ void fetch_weights(int first_channel) const {
 #pragma unroll 1
-    for (int slab = own_warp(); slab < groups_ * layer_.in_groups(); slab += blockDim.x / 32) {
-      const int group = slab / layer_.in_groups(), in_group = slab % layer_.in_groups();
+    for (int slab = own_warp(); slab < groups_ * in_groups(layer_); slab += blockDim.x / 32) {
+      const int group = slab / in_groups(layer_), in_group = slab % in_groups(layer_);
       int rows[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -160,8 +172,7 @@ class Filters {
 #pragma unroll 1
     for (int i = threadIdx.x; i < groups_ * kGroupSize; i += blockDim.x) {
       const int channel = first_channel + i / 32 * 32 + i / 2 % 4 * 8 + i / 8 % 4 * 2 + i % 2;
-      const Affine affine = channel_affine(layer_.norm, min(channel, layer_.out_channels - 1));
-      table()[i] = {affine.gain, fmaf(-affine.mean, affine.gain, affine.shift)};
+      table()[i] = gain_and_shift(layer_.norm, min(channel, layer_.out_channels - 1));
     }
   }
 
@@ -170,12 +181,12 @@ class Filters {
     return reinterpret_cast<float2*>(shared_at(weights(groups_, 0).address()));
   }
 
-  const ResidentLayer& layer_;
+  const PointwiseLayer& layer_;
   const int groups_;
   const Slab first_;
 };
 
-template <class T, int kLeaders>
+template <class T, int kLeaders, bool kHoldsInput = false>
 class Loop {
  public:
   static constexpr int kThreads = 32 * ResidentTiling::most_warps(kLeaders);
@@ -183,8 +194,8 @@ class Loop {
   // `finish(clamps, layer, adds, normalizer, box, y)` is an epilogue as in conv/dense/tiles.cuh.
   template <class Finish>
   __device__ __forceinline__ static void run(const Params& params, Finish finish) {
-    const ResidentLayer &layer = params.layer, &leader = params.leaders[0];
-    const int leader_groups = layer.in_groups();
+    const PointwiseLayer &layer = params.layer, &leader = params.leaders[0];
+    const int leader_groups = in_groups(layer);
     const Filters own(layer, params.tiling.groups, Slab(dynamic_shared_address()));
     const Filters leaders[] = {
         {leader, kLeaders > 0 ? leader_groups : 0, own.end()},
@@ -203,59 +214,45 @@ class Loop {
     wait_async_copies<ResidentTiling::kSlots - 1>();
     __syncthreads();
 
-    const int groups = params.own_groups();
 #pragma unroll 1
     for (int tile = params.first_tile(); tile < params.tiles; tile += params.tile_step()) {
-      PanelWords held[kLeaders + !kLeaders][kLeaderGroups] = {};
-#pragma unroll
-      for (int i = 0; i < kLeaders * kLeaderGroups; ++i) {
-        if (i % kLeaderGroups < params.leaders[i / kLeaderGroups].in_groups())
-          ring.read<true>(held[i / kLeaderGroups][i % kLeaderGroups]);
-      }
-      BoxValues sums[kGroups] = {};
+      const auto write = [&](int group, BoxValues& y) {
+        PanelWords words = {};
+        if (layer.residual) ring.read<false>(words);
+        finish(std::false_type{}, layer, layer.residual, own.normalizer(group), Box{words}, y);
+        store(params, layer, tile, params.first_channel() + group * kGroupSize, words);
+      };
+      HeldInput held[kLeaders + !kLeaders] = {};
+      if constexpr (kHoldsInput) {
+        hold(ring, layer, held[0]);
 #pragma unroll 1
-      for (int in_group = 0; in_group < layer.in_groups(); ++in_group) {
-        PanelWords input = {};
-        if constexpr (kLeaders == 0) {
-          ring.read<true>(input);
-        } else {
-          const auto multiply = [&](int index, BoxValues& y) {
+        for (int group = 0; group < params.own_groups(); ++group) {
+          BoxValues y = {};
+          own.multiply<T>(group, held[0], y);
+          write(group, y);
+        }
+      } else if constexpr (kLeaders == 0) {
+        accumulate(params, own, write, [&](int, PanelWords& input) { ring.read<true>(input); });
+      } else {
 #pragma unroll
-            for (int i = 0; i < kLeaderGroups; ++i) {
-              if (i == 0 || i < params.leaders[index].in_groups())
-                leaders[index].weights(in_group, i).template multiply<T>(held[index][i], y);
-            }
-          };
+        for (int i = 0; i < kLeaders; ++i) hold(ring, params.leaders[i], held[i]);
+        accumulate(params, own, write, [&](int group, PanelWords& input) {
           if constexpr (kLeaders == 2) {
             BoxValues y = {};
-            multiply(1, y);
-            leaders[1].normalizer(in_group).apply(y);
+            leaders[1].multiply<T>(group, held[1], y);
+            leaders[1].normalizer(group).apply(y);
             pack_box<T>(y, input);
             __syncwarp();
             spare.write(input);  // There are no registers to keep it in.
           }
           BoxValues y = {};
-          multiply(0, y);
+          leaders[0].multiply<T>(group, held[0], y);
           if (kLeaders == 2) spare.read(input);
           if (kLeaders == 1 && leader.residual) ring.read<false>(input);
           finish(/*clamps=*/std::true_type{}, leader, kLeaders == 2 || leader.residual,
-                 leaders[0].normalizer(in_group), Box{input}, y);
-          hand_on(store(params, leader, tile, in_group * kGroupSize, input), spare, input);
-        }
-#pragma unroll
-        for (int group = 0; group < kGroups; ++group) {
-          if (group == 0 || group < groups)
-            own.weights(group, in_group).template multiply<T>(input, sums[group]);
-        }
-      }
-#pragma unroll 1
-      for (int group = 0; group < groups; ++group) {
-        PanelWords words = {};
-        if (layer.residual) ring.read<false>(words);
-        finish(std::false_type{}, layer, layer.residual, own.normalizer(group), Box{words},
-               sums[0]);
-        store(params, layer, tile, params.first_channel() + group * kGroupSize, words);
-        bring_forward(reinterpret_cast<float (&)[32 * kGroups]>(sums), group + 1);
+                 leaders[0].normalizer(group), Box{input}, y);
+          hand_on(store(params, leader, tile, group * kGroupSize, input), spare, input);
+        });
       }
     }
     wait_async_copies<0>();
@@ -263,7 +260,37 @@ class Loop {
 
  private:
   static constexpr int kGroups = ResidentTiling::most_groups(kLeaders);
-  static constexpr int kLeaderGroups = ResidentTiling::kLeaderGroups;
+
+  // `find(group, input)` gives each group of the input, and `write(group, y)` takes the output's.
+  template <class Write, class Find>
+  __device__ __forceinline__ static void accumulate(const Params& params, const Filters& filters,
+                                                    Write write, Find find) {
+    const int groups = params.own_groups();
+    BoxValues sums[kGroups] = {};
+#pragma unroll 1
+    for (int in_group = 0; in_group < in_groups(params.layer); ++in_group) {
+      PanelWords input = {};
+      find(in_group, input);
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        if (group == 0 || group < groups)
+          filters.weights(group, in_group).multiply<T>(input, sums[group]);
+      }
+    }
+#pragma unroll 1
+    for (int group = 0; group < groups; ++group) {
+      write(group, sums[0]);
+      bring_forward(reinterpret_cast<float (&)[32 * kGroups]>(sums), group + 1);
+    }
+  }
+
+  __device__ __forceinline__ static void hold(Ring& ring, const PointwiseLayer& layer,
+                                              HeldInput& input) {
+#pragma unroll
+    for (int i = 0; i < ResidentTiling::kHeldGroups; ++i) {
+      if (i < in_groups(layer)) ring.read<true>(input[i]);
+    }
+  }
 
   // The addend, whose place the output takes.
   struct Box {
@@ -281,7 +308,7 @@ class Loop {
   }
 
   // Returns whether the layer has the lane's channels.
-  __device__ __forceinline__ static bool store(const Params& params, const ResidentLayer& layer,
+  __device__ __forceinline__ static bool store(const Params& params, const PointwiseLayer& layer,
                                                int tile, int channel, const PanelWords& words) {
     const int pixel = params.pixel_of(tile);
     channel += own_channel();
@@ -313,6 +340,7 @@ void with_loop(const ResidentConv& conv, Function function) {
     using T = decltype(element);
     if (conv.leader_count == 2) return function(static_cast<Loop<T, 2>*>(nullptr));
     if (conv.leader_count == 1) return function(static_cast<Loop<T, 1>*>(nullptr));
+    if (conv.holds_input()) return function(static_cast<Loop<T, 0, true>*>(nullptr));
     function(static_cast<Loop<T, 0>*>(nullptr));
   });
 }

@@ -2,7 +2,7 @@
 // whose weights stay in shared memory. conv/resident/loop.cuh has the picture.
 #pragma once
 
-#include "conv/dense/params.h"
+#include "conv/pointwise.h"
 
 namespace fcb {
 
@@ -11,25 +11,13 @@ constexpr int kGroupSize = 32, kSlabBytes = kGroupSize * kGroupSize * 2;
 
 FCB_HOST_DEVICE constexpr int groups_of(int channels) { return ceil_div(channels, kGroupSize); }
 
-// output = activation(scale * batch_norm(input x weight) + residual)
-struct ResidentLayer {
-  Patches patches;  // Of one tap.
-  int32_t out_channels = 0;
-  const void *input, *weight;
-  Normalization norm;
-  const void* residual;
-  int32_t residual_gap;
-  bool adds_last;  // The residual comes after the activation.
-  void* output;
-  int32_t output_gap;
-
-  FCB_HOST_DEVICE int32_t in_groups() const { return groups_of(patches.channels); }
-  FCB_HOST_DEVICE int32_t out_groups() const { return groups_of(out_channels); }
-};
+FCB_HOST_DEVICE int32_t in_groups(const PointwiseLayer& layer) {
+  return groups_of(layer.patches.channels);
+}
 
 struct ResidentTiling {
-  static constexpr int kLeaderGroups = 2;  // Of each leader's input, which stays in registers.
-  static constexpr int kSlots = 2;         // Of each warp's ring. More are no faster.
+  static constexpr int kHeldGroups = 2;  // Of an input that stays in registers.
+  static constexpr int kSlots = 2;       // Of each warp's ring. More are no faster.
   static constexpr int kTableBytes = kGroupSize * 2 * sizeof(float);  // For a group.
 
   // What the registers allow, with so many leaders.
@@ -49,10 +37,15 @@ struct ResidentTiling {
 // whose activation clamps, and the second that one's shortcut, which writes nothing.
 struct ResidentConv {
   DType dtype;
-  ResidentLayer layer;
+  PointwiseLayer layer;
   int32_t leader_count = 0;
-  ResidentLayer leaders[2];
+  PointwiseLayer leaders[2];
   ResidentTiling tiling;
+
+  // Then its groups are computed one by one, and a block may have any number.
+  bool holds_input() const {
+    return leader_count == 0 && in_groups(layer) <= ResidentTiling::kHeldGroups;
+  }
 };
 
 // conv_eval.cu

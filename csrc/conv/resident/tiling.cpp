@@ -9,13 +9,13 @@ using Tiling = ResidentTiling;
 // Of the weights in a block, which is also the number of a tile's products.
 int64_t weight_slabs(const ResidentConv& conv) {
   int64_t per_group = conv.tiling.groups;
-  for (int i = 0; i < conv.leader_count; ++i) per_group += conv.leaders[i].in_groups();
-  return per_group * conv.layer.in_groups();
+  for (int i = 0; i < conv.leader_count; ++i) per_group += in_groups(conv.leaders[i]);
+  return per_group * in_groups(conv.layer);
 }
 
 // The groups that a tile's epilogues finish.
 int64_t finished_groups(const ResidentConv& conv) {
-  return conv.tiling.groups + int64_t{conv.leader_count} * conv.layer.in_groups();
+  return conv.tiling.groups + int64_t{conv.leader_count} * in_groups(conv.layer);
 }
 
 bool share_memory(ResidentConv& conv, const DeviceFacts& device) {
@@ -40,9 +40,9 @@ double estimate_cycles(const ResidentConv& conv, int32_t residual_channels,
   double read_groups = groups_of(residual_channels / tiling.grid_m);
   double channels = conv.layer.patches.channels + conv.layer.out_channels + residual_channels;
   for (int i = 0; i < conv.leader_count; ++i) {
-    read_groups += conv.leaders[i].in_groups(), channels += conv.leaders[i].patches.channels;
+    read_groups += in_groups(conv.leaders[i]), channels += conv.leaders[i].patches.channels;
   }
-  if (conv.leader_count == 0) read_groups += conv.layer.in_groups();
+  if (conv.leader_count == 0) read_groups += in_groups(conv.layer);
   const double product = kGroupSize * kGroupSize * kGroupSize / (kBusyShare * mma_rate(device));
   const bool shares_lines = tiling.grid_m > 1 && conv.layer.out_channels % kGroupSize != 0;
   const double tile = weight_slabs(conv) * product + read_groups * kFetchCycles +
@@ -55,22 +55,33 @@ double estimate_cycles(const ResidentConv& conv, int32_t residual_channels,
          soft_maximum(busiest, 1.07 * memory_cycles(2 * channels * pixels, device));
 }
 
-}  // namespace
-
-std::optional<Choice<ResidentConv>> plan_resident(ResidentConv conv, int32_t residual_channels,
-                                                  const DeviceFacts& device) {
-  for (int i = 0; i < conv.leader_count; ++i) {
-    if (conv.leaders[i].in_groups() > Tiling::kLeaderGroups) return std::nullopt;
-  }
+// A block has at most so many.
+std::optional<Choice<ResidentConv>> with_groups(ResidentConv conv, int most_groups,
+                                                int32_t residual_channels,
+                                                const DeviceFacts& device) {
   Tiling& tiling = conv.tiling = {};
-  const int groups = conv.layer.out_groups();
-  tiling.grid_m = ceil_div(groups, Tiling::most_groups(conv.leader_count));
+  const int groups = groups_of(conv.layer.out_channels);
+  tiling.grid_m = ceil_div(groups, most_groups);
   tiling.groups = ceil_div(groups, tiling.grid_m);
   if (tiling.grid_m > (conv.leader_count ? 1 : device.multiprocessors)) return std::nullopt;
   tiling.blocks =
       std::min(device.multiprocessors / tiling.grid_m, groups_of(conv.layer.patches.pixels()));
   if (!share_memory(conv, device)) return std::nullopt;
   return {{conv, estimate_cycles(conv, residual_channels, device)}};
+}
+
+}  // namespace
+
+std::optional<Choice<ResidentConv>> plan_resident(ResidentConv conv, int32_t residual_channels,
+                                                  const DeviceFacts& device) {
+  for (int i = 0; i < conv.leader_count; ++i) {
+    if (in_groups(conv.leaders[i]) > Tiling::kHeldGroups) return std::nullopt;
+  }
+  auto best = with_groups(conv, Tiling::most_groups(conv.leader_count), residual_channels, device);
+  if (!conv.holds_input()) return best;
+  const auto whole =
+      with_groups(conv, groups_of(conv.layer.out_channels), residual_channels, device);
+  return whole && (!best || whole->cycles < best->cycles) ? whole : best;
 }
 
 }  // namespace fcb

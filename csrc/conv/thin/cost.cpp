@@ -52,7 +52,7 @@ double chunk_instructions(const ThinConv& conv) {
 
 // Of one warpgroup's share of the traffic.
 double warpgroup_memory_cycles(const LayerFacts& layer, const DeviceFacts& device,
-                               const ThinConv& conv, int64_t rows) {
+                               const ThinConv& conv, const Work& work) {
   const ConvShape& shape = layer.shape;
   const Tiling& tiling = conv.tiling;
   const int bytes = element_bytes(layer.dtype);
@@ -65,10 +65,12 @@ double warpgroup_memory_cycles(const LayerFacts& layer, const DeviceFacts& devic
   const double read =
       (shape.in_channels * shape.stride_width << tiling.row_shift) * row_bytes / tiling.team_size;
   // Each further warpgroup scatters the writes over more of DRAM's pages.
-  const double least_scatter = conv.pass == ThinPass::kBursts ? 1.06 : 1.15;
+  const double least_scatter = conv.pass == ThinPass::kBursts ? 1.02 : 1.15;
   const double scatter =
       writes && !layer.channels_last ? least_scatter + 0.04 * tiling.warpgroups() : 1;
-  return rows * (read + written) * scatter /
+  // Between its tiles a team writes nothing, which the others do not quite make up for.
+  const double pauses = conv.pass == ThinPass::kBursts ? 0.25 * work.tiles : 0;
+  return (work.rows + pauses) * (read + written) * scatter /
          bytes_per_sm_cycle(layer.input_bytes() + writes * layer.output_bytes(), device);
 }
 
@@ -92,8 +94,8 @@ double thin_cycles(const LayerFacts& layer, const DeviceFacts& device, const Thi
       kLoneInstruction * staging + kLoadLatency * work.rounds +
       std::max(tensor + kLoneInstruction * multiplying, tiling.team_size * busy(multiplying));
   const double together =
-      tiling.warpgroups() * std::max(busy(staging + multiplying),
-                                     warpgroup_memory_cycles(layer, device, conv, work.rows));
+      tiling.warpgroups() *
+      std::max(busy(staging + multiplying), warpgroup_memory_cycles(layer, device, conv, work));
   const int weight_rounds =
       ceil_div(2 * tiling.thread_channels, tiling.teams) * ceil_div(tiling.tap_count, 8);
   const double set_up = 9000 + weight_rounds * (splits ? 1800 : 350);

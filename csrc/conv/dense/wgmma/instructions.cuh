@@ -196,6 +196,16 @@ __device__ __forceinline__ void multiply_over_channels(uint64_t left, uint64_t r
   issue_wgmma<Instruction>(std::make_integer_sequence<int, kSize>{}, sums, left, right);
 }
 
+// The same with the left rows in four words.
+template <class T, int kSize>
+__device__ __forceinline__ void multiply_over_channels(const uint32_t* left, uint64_t right,
+                                                       float (&sums)[kSize]) {
+  using Instruction = decltype(cute::SM90::GMMA::rs_op_selector<CuteElement<T>, CuteElement<T>,
+                                                                float, ProductShape<2 * kSize>>());
+  issue_wgmma<Instruction>(std::make_integer_sequence<int, kSize>{}, sums, left[0], left[1],
+                           left[2], left[3], right);
+}
+
 // Adds [64 channels in four words] x [2 kSize channels of `right`], over 16 pixels.
 template <class T, int kSize>
 __device__ __forceinline__ void multiply_over_pixels(const uint32_t* left, uint64_t right,
