@@ -57,13 +57,13 @@ class Case:
         assert found >= set(self.has.split()) and found.isdisjoint(self.lacks.split()), found
 
 
-def plan(case, size=None):
+def plan(case, size=None, in_segments_of_one=False):
     """Runs it on meta tensors, for the fixture `described_gpu`."""
     trains = case.route != "folded"
     net = case.build().to("meta", torch.bfloat16, memory_format=torch.channels_last).train(trains)
     input = torch.empty(size or case.size, device="meta", dtype=torch.bfloat16)
-    with case.planned(), torch.set_grad_enabled(trains):
-        fused_anew(net)(input.contiguous(memory_format=torch.channels_last))
+    with case.planned(in_segments_of_one), torch.set_grad_enabled(trains):
+        fused_anew(net)(input.contiguous(memory_format=torch.channels_last).requires_grad_(trains))
 
 
 def features(programs):
@@ -173,6 +173,14 @@ PROJECTIONS = {
     "added_last": (72, 24, 200, nn.ReLU, 1, 1, True),
 }
 
+BY_COST = Case(
+    lambda: nn.Sequential(
+        bottleneck(256, 64, kernel=3), bottleneck(256, 128, 512, stride=2, kernel=3)
+    ),
+    256,
+    f"{SUMS} {SUBSAMPLED} {MASKS} {MULTIPLIES}",
+    "add scatter",
+)
 HOPPER_CASES = {
     **{
         f"sums-{act.__name__}": Case(
@@ -322,14 +330,7 @@ HOPPER_CASES = {
         )
         for act, has in ((nn.ReLU6, "depthwise_gradients.masks"), (nn.SiLU, "store.pending"))
     },
-    "by_cost": Case(
-        lambda: nn.Sequential(
-            bottleneck(256, 64, kernel=3), bottleneck(256, 128, 512, stride=2, kernel=3)
-        ),
-        256,
-        f"{SUMS} {SUBSAMPLED} {MASKS} {MULTIPLIES}",
-        "add scatter",
-    ),
+    "by_cost": replace(BY_COST, family="dense"),
     "remade-gram": Case(
         pair((24, 72, 1, nn.ReLU6), (72, 40, 1, nn.SiLU)), 24, "eval.remakes", route="gram"
     ),
@@ -345,6 +346,9 @@ HOPPER_CASES = {
             f"{EXCITATION} depthwise_gradients.gates",
             "excitation_gradient",
             same_bits=False,
+            # With the resident kernel the first layer would take another route than it does
+            # alone, and so find other masks.
+            family="dense" if act is nn.ReLU else "",
         )
         for width, act, gate, kernel, stride in (
             (72, nn.SiLU, nn.Sigmoid, 3, 1),
@@ -413,15 +417,16 @@ PORTABLE_CASES["excitation"] = Case(
     route="library",
 )
 CASES = HOPPER_CASES | PORTABLE_CASES
-# A pending 5x5 layer has fewer blocks than one alone, so its moments add up in another order. The
-# masks behind it then differ here and there, and only the oracle can judge it.
+# The moments of a pending 5x5 layer, and of a chained one, add up in another order than alone. The
+# masks behind them then differ here and there, and only the oracle can judge them.
 ORACLE_CASES = {
     "finished-ReLU6-5-1": Case(
         lambda: inverted(32, 136, nn.ReLU6, kernel=5, padding=(0, 4)),
         32,
         "store.pending depthwise_gradients.sums",
         route="stored",
-    )
+    ),
+    "by_cost-chained": replace(BY_COST, has=f"{BY_COST.has} store_with_leader"),
 }
 # Of values that round to one, these pools take the largest and a pool alone takes the first.
 POOL_CASES = {
@@ -493,7 +498,7 @@ RESIDENT_GRAM_CASES = {
         ("clamped", 24, lambda: inverted(24, 144, nn.ReLU6), "eval.holds_input"),
         ("thin", 16, lambda: inverted(16, 96, nn.ReLU, stride=2), "eval.holds_input"),
         ("smooth", 40, lambda: inverted(40, 232, nn.SiLU), "eval.holds_input"),
-        ("deep", 72, lambda: inverted(72, 192, nn.Hardswish), "eval.resident"),
+        ("deep", 72, lambda: inverted(72, 192, nn.ReLU6), "eval.resident"),
         ("added", 136, lambda: bottleneck(136, 24, act=nn.Identity), "eval.holds_input"),
     )
     for gpu in (SMALL_AMPERE, SMALL_HOPPER)

@@ -22,6 +22,7 @@ from tests.edges import (
     TF32_CASES,
     Case,
     averaged,
+    plan,
 )
 from tests.models import programs_run
 from tests.regions import (
@@ -194,6 +195,18 @@ def linear_step(model, input):
         return outputs[0] - outputs[0].detach()
 
     return {**step(model, input, call), "outputs": [outputs[0].detach()]}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_case_has_the_routes_and_families_of_its_layers_alone(name, described_gpu):
+    """The next test relies on that."""
+
+    def decisions(alone):
+        described_gpu.clear()
+        plan(CASES[name], in_segments_of_one=alone)
+        return [(d.route, d.family) for each in described_gpu for d in each.binary.decisions]
+
+    assert decisions(False) == decisions(True) != []
 
 
 @every_case
