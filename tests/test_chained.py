@@ -12,7 +12,7 @@ from tests.edges import CHAINED_INFERENCE_CASES as INFERENCE
 from tests.edges import CHAINED_TRAINING_CASES as TRAINING
 from tests.edges import Case, bottleneck, pair, plan
 from tests.gpus import GPUS, SMALL_HOPPER
-from tests.regions import Sum, Twins, infer, step, unit
+from tests.regions import Sum, Twins, fused_anew, infer, step, unit
 from tests.test_edges import (
     BFLOAT,
     HALF,
@@ -71,6 +71,34 @@ def test_only_hopper_chains_large_blocks_unasked(gpu, route, described_gpu):
 def test_it_chains_nothing_that_the_kernel_cannot_compute(first, second, described_gpu):
     plan(Case(pair(first, second), first[0], "", route="folded", family="chained"))
     assert "chained" not in families(described_gpu)
+
+
+def without_norm(net):
+    net[1].bn = nn.Identity()
+
+
+@pytest.mark.parametrize(
+    "edit, grad, chains",
+    [
+        (lambda net: net, True, True),
+        (lambda net: net.eval(), False, True),
+        (lambda net: net, False, False),
+        (lambda net: net[0].eval(), False, False),
+        (lambda net: net[1].eval(), False, False),
+        (lambda net: net[0].eval().requires_grad_(False), True, False),
+        (without_norm, True, False),
+    ],
+    ids=["training", "inference", "no_grad", "eval_leader", "eval_reader", "frozen", "no_norm"],
+)
+def test_it_chains_only_in_plain_training_and_inference(edit, grad, chains, described_gpu):
+    case = TRAINING["bare"]
+    net = case.build().to("meta", torch.bfloat16, memory_format=torch.channels_last)
+    edit(net)
+    input = torch.empty(21, 27, 29, 24, device="meta", dtype=torch.bfloat16).movedim(3, 1)
+    with case.planned(), torch.set_grad_enabled(grad):
+        fused_anew(net)(input)
+    assert len(families(described_gpu)) == 2
+    assert ("chained" in families(described_gpu)) == chains
 
 
 @on_hopper

@@ -54,7 +54,6 @@ void offer_folded(const LayerSite& site, Offers& offers) {
   draft.add(kForward, conv->step("eval_with_leader", [conv = *conv](const Frame& frame) {
     launch_chained_eval(frame.stream, conv.at(frame));
   }));
-  if (draft.needs_grad()) add_dense_gradients(draft, draft.gradient_of_y(kAbsent), nullptr);
   offers.offer(Route::kFolded, std::move(draft));
 }
 
@@ -74,7 +73,7 @@ void offer_stored(const LayerSite& site, Offers& offers) {
   draft.add(kForward, std::move(step));
   draft.find_statistics(moments, partials);
   draft.apply(y);
-  if (draft.needs_grad()) add_dense_gradients(draft, draft.gradient_of_y(y), nullptr);
+  add_dense_gradients(draft, draft.gradient_of_y(y), nullptr);
   offers.offer(Route::kStored, std::move(draft));
 }
 
@@ -83,9 +82,15 @@ void offer_stored(const LayerSite& site, Offers& offers) {
 void offer_chained_routes(const LayerSite& site, Offers& offers) {
   const Draft* const writer = site.outline.writers[site.layer.input];
   if (!site.device().wgmma || !is_pointwise(site.facts) || !writer || !writer->leader) return;
-  if (!dense_folding_obstacle(site.facts) && offers.wants(Route::kFolded, nullptr))
-    offer_folded(site, offers);
-  if (offers.wants(Route::kStored, nullptr)) offer_stored(site, offers);
+  // Only the two forms that GPU tests cover: plain inference, and training behind a Gram layer.
+  const LayerFacts& facts = site.facts;
+  const Leader& leader = *writer->leader;
+  if (leader.mask != kAbsent) {
+    if (facts.normalizes && offers.wants(Route::kStored, nullptr)) offer_stored(site, offers);
+  } else if (!facts.needs_grad && leader.layers[0].norm.statistics == kAbsent) {
+    if (!dense_folding_obstacle(facts) && offers.wants(Route::kFolded, nullptr))
+      offer_folded(site, offers);
+  }
 }
 
 }  // namespace fcb
