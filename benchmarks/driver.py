@@ -13,6 +13,7 @@ import time
 import traceback
 from collections.abc import Callable, Generator, Sequence
 from multiprocessing.connection import Connection, wait
+from multiprocessing.context import ForkServerContext
 from typing import Any, NamedTuple
 
 Row = dict[str, Any]
@@ -25,6 +26,13 @@ class Lost(NamedTuple):
     """Stands in for the row of a worker that failed, died or ran out of time."""
 
     reason: str
+
+
+def new_processes() -> ForkServerContext:
+    """Each is forked from one that has done the slow imports, and has not touched the GPU."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["fused_conv_bn", "torchvision"])
+    return context
 
 
 def _end_with_parent() -> None:
@@ -56,7 +64,7 @@ def _serve(pipe: Connection, set_up: Callable[[], None]) -> None:
 
 class _Worker:
     def __init__(self, set_up: Callable[[], None]) -> None:
-        context = multiprocessing.get_context("spawn")
+        context = new_processes()
         self.pipe, other_end = context.Pipe()
         self.process = context.Process(target=_serve, args=(other_end, set_up))
         self.process.start()

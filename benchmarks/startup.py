@@ -1,6 +1,5 @@
 """The time to the end of the first training step, in a new process."""
 
-import multiprocessing
 import os
 import tempfile
 import time
@@ -9,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from benchmarks.driver import Row
+from benchmarks.driver import Row, new_processes
 from benchmarks.model import Instance, Workload
 from benchmarks.run import Run
 from benchmarks.timing import Times, columns
@@ -37,7 +36,7 @@ def measure(workload: Workload, compile: bool, rounds: int = ROUNDS) -> Row:
     with tempfile.TemporaryDirectory() as cache:
         for column, form in forms.items():
             for _ in range(1 if column == "compile" else rounds):
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                with ProcessPoolExecutor(1, new_processes()) as process:
                     first_step = process.submit(_first_step, workload, form, cache)
                     times[column].append(first_step.result())
     return {"model": workload.model, "batch": workload.batch, **columns(times)}
