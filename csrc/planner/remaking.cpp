@@ -9,7 +9,7 @@ namespace fcb {
 namespace {
 
 // On mma.sync and in float32 our lead in time is smaller, so less of it is spent.
-constexpr double kShareOnWgmma = 1.0 / 32, kShareOtherwise = 1.0 / 64;
+constexpr double kShareOnWgmma = 1.0 / 30, kShareOtherwise = 1.0 / 64;
 constexpr int64_t kLeastBytes = 4 << 20;
 
 class Remaker {

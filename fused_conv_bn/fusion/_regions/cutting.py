@@ -5,6 +5,7 @@ inputs, results and arenas all at once, and none of its gradients is ready befor
 segment grows until it would raise the peak of memory, or keep gradients waiting.
 """
 
+import heapq
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from fused_conv_bn.fusion._regions.region import Region
 
 # Outputs of so many bytes take the GPU as long as a call takes the host.
 _INFERENCE_BYTES = 64 << 20
-# Backward has about so many images at once: a block's two gradients, and those inside it.
+# Backward has the gradients of so many of a block's images at once, at worst of its largest.
 _GRADIENT_IMAGES = 4
 # By how much training's peak may rise: a share of all outputs' bytes, and a least amount.
 _SHARES_OF_BYTES, _LEAST_BYTES = 50, 8 << 20
@@ -98,22 +99,23 @@ def _for_training(region: Region, members: range, facts: Facts) -> Iterator[rang
     middle = _middle_of_long_block(region, members, facts, gradients)
     wholes = _with_one_exit(region, members, lambda index, _: index == middle)
 
-    def widest(block: range) -> int:
-        ids = (
-            id
-            for index in block
-            for id in (region.members[index].images[0], region.output_of(index))
-        )
-        return max(map(facts.image_bytes.__getitem__, ids))
+    def scratch(block: range) -> int:
+        ids = {region.members[index].images[0] for index in block}
+        ids.update(map(region.output_of, block))
+        return sum(heapq.nlargest(_GRADIENT_IMAGES, map(facts.image_bytes.__getitem__, ids)))
 
-    def memory(start: int, stop: int, widest: int) -> int:
+    def memory(start: int, stop: int, scratch: int) -> int:
         """During a segment's backward, less a constant."""
-        return written[stop] - gradients[start] + _GRADIENT_IMAGES * widest
+        return written[stop] - gradients[start] + scratch
 
-    blocks = [{block: widest(block) for block in _blocks(region, whole, facts)} for whole in wholes]
+    blocks = [{each: scratch(each) for each in _blocks(region, whole, facts)} for whole in wholes]
     # No cut avoids the last block's memory, nor that of any block's output.
     unavoidable = max(
-        memory(block.start, block.stop, size if block.stop == members.stop else output(block[-1]))
+        memory(
+            block.start,
+            block.stop,
+            size if block.stop == members.stop else _GRADIENT_IMAGES * output(block[-1]),
+        )
         for each in blocks
         for block, size in each.items()
     )
