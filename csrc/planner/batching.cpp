@@ -8,14 +8,19 @@ namespace {
 // A batch's buffers are all alive at once, and should still be in the L2 cache when they are read.
 constexpr int64_t kBatchBytes = 8 << 20;
 
-// With no backward to save them for, they add to the peak, so a small network's go in a few parts.
+// With no backward to save them for, they add to the peak. So a small network's go in a few parts,
+// unless they are little beside its largest image.
 int64_t batch_bytes(const Program& program) {
-  constexpr int64_t kLeastBytes = 1 << 20, kParts = 4;
+  constexpr int64_t kLeastBytes = 1 << 20, kParts = 4, kSharesOfImage = 8;
   if (!program.passes[kBackward].steps.empty()) return kBatchBytes;
-  int64_t total = 0;
-  for (const Buffer& buffer : program.buffers) total += buffer.is_parameter * buffer.layout.bytes();
-  const int64_t casts = total / 2;
-  return std::clamp(casts / kParts, kLeastBytes, kBatchBytes);
+  int64_t casts = 0, image = 0;
+  for (const Buffer& buffer : program.buffers) {
+    if (buffer.is_parameter)
+      casts += buffer.layout.bytes() / 2;
+    else
+      image = std::max(image, buffer.layout.bytes());
+  }
+  return std::clamp(std::max(casts / kParts, image / kSharesOfImage), kLeastBytes, kBatchBytes);
 }
 
 // Moves each copy for which `is_free` holds into the last such copy before it that has room.

@@ -36,7 +36,10 @@ std::optional<double> choose_frames(const DeviceFacts& device, Correlation& corr
       correlation.frames_across = ceil_div(across, m), correlation.frames_down = ceil_div(down, n);
     }
   }
-  return best;
+  if (!best) return best;
+  // On an H100, frames of more than four blocks fall short of the tensor cores' rate.
+  const int blocks = correlation.frame_across * correlation.frame_down;
+  return *best * (1 + 0.05 * std::max(blocks - 4, 0));
 }
 
 // The cycles of one line, on average over a run.

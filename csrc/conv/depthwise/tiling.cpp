@@ -258,7 +258,7 @@ DepthwiseConv plan_depthwise(const LayerFacts& layer, DepthwiseInput input,
 std::optional<Choice<DepthwiseConv>> plan_expanding(DepthwiseConv conv, int64_t narrow_channels,
                                                     Activation activation,
                                                     const DeviceFacts& device) {
-  constexpr double kStartCycles = 8000, kStalls = 1.55;
+  constexpr double kStartCycles = 8000, kStalls = 1.42;
   if (narrow_channels % 8 != 0 || narrow_channels > 256) return std::nullopt;
   const Task task{conv.shape,
                   conv.filter(),
