@@ -160,12 +160,15 @@ void launch_dense_dgrad(const Stream& stream, const DenseConv& conv,
       Loop::template launch<dense_dgrad_kernel<Loop, sums(), kBoxes>>(stream, params, epilogue);
     });
   };
-  if (!epilogue.factor.data)
+  if (!epilogue.factor.data && conv.phases.count() == 1)
     return with_dense_loop<DenseMode::kDgrad>(conv,
                                               [&](auto* loop) { launch_on(loop, cute::_0{}); });
   with_16_bit_type(conv.dtype, [&](auto element) {
     static_assert(DenseTiling::kMaxFactorBoxes == 2);
     using T = decltype(element);
+    if (conv.phases.count() > 1)
+      return launch_on(static_cast<wgmma::Loop<T, DenseMode::kDgradInPhases>*>(nullptr),
+                       cute::_0{});
     constexpr DenseMode kMode = DenseMode::kDgradWithFactor;
     if (!conv.tiling.wgmma)
       return launch_on(static_cast<mma::Loop<T, kMode>*>(nullptr), cute::_1{});

@@ -143,6 +143,33 @@ def averaged(window, act=nn.ReLU, **options):
     return nn.Sequential(crop, bottleneck(136, 24, act=act), block)
 
 
+def halved(channels, out_channels, kernel, options, act=nn.ReLU):
+    """A strided layer, behind one that leaves 26 x 28 pixels."""
+    strided = unit(channels, out_channels, kernel, nn.SiLU, **{"stride": 2, **options})
+    return nn.Sequential(unit(24, channels, 2, act, padding=0), strided)
+
+
+def halved_twice(channels, kernel, stride=2, pool=False):
+    """A second strided layer, or a pool, reads the same value."""
+    first, strided = halved(channels, 40, 3, dict(stride=stride))
+    beside = unit(channels, 40, kernel, nn.Identity, stride=1 if pool else stride)
+    beside = nn.Sequential(nn.AvgPool2d(stride), beside) if pool else beside
+    return nn.Sequential(first, Sum(beside, nn.Sequential(strided, unit(40, 40, 1)), nn.SiLU))
+
+
+class Pyramid(nn.Module):
+    """A strided layer reads a value that is also part of a concatenation."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.strided = halved(72, 40, 3, {})
+        self.up, self.last = nn.Upsample(scale_factor=2), unit(112, 24, 1)
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.last(torch.cat([self.up(self.strided(x)), x], 1))
+
+
 ACTIVATIONS = [nn.Identity, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.Hardswish, nn.GELU]
 JOINS, MASKS, SUBSAMPLED = (f"dense_dgrad.{name}" for name in ("joins", "masks", "subsampled"))
 SUMS = "dense_dgrad.sums merge_sums"
@@ -161,6 +188,20 @@ FILTERS = {
     "unpadded": (72, 40, 3, dict(padding=0)),
     "dilated": (72, 72, 3, dict(dilation=(3, 2), padding=(1, 4))),
     "five": (40, 24, 5, dict(padding=(4, 1))),
+}
+PHASES = "dense_dgrad.phases"
+STRIDED_FILTERS = {
+    "narrow": (24, 40, 3, {}),
+    "one_box": (64, 64, 3, {}),
+    "wide": (128, 264, 3, {}),
+    "odd": (136, 72, 3, {}),
+    "unpadded": (72, 24, 3, dict(padding=0)),
+    "overpadded": (40, 72, 3, dict(padding=(2, 1))),
+    "two": (72, 72, 2, dict(padding=0)),
+    "four": (40, 40, 4, dict(padding=1)),
+    "seven": (24, 24, 7, dict(padding=(3, 0))),
+    "rows": (72, 40, 3, dict(stride=(2, 1))),
+    "columns": (40, 72, 5, dict(stride=(1, 2))),
 }
 PENDING = {"narrow": (24, 8), "one_box": (200, 56), "half_empty": (72, 136), "deep": (712, 264)}
 DEPTHWISE = (200, 3, 1, 1), (192, 3, 2, 2), (136, 5, 1, (0, 4)), (264, 5, 2, 2)
@@ -197,6 +238,29 @@ HOPPER_CASES = {
         )
         for name, (channels, out, kernel, options) in FILTERS.items()
     },
+    **{
+        f"phases-{name}": Case(
+            functools.partial(halved, *layer, act), 24, f"{PHASES} {SUMS}", route="stored"
+        )
+        for (name, layer), act in zip(STRIDED_FILTERS.items(), itertools.cycle(ACTIVATIONS))
+    },
+    **{
+        f"phases-join-{name}": Case(
+            functools.partial(halved_twice, *options),
+            24,
+            f"{PHASES} {JOINS} {has}",
+            "add scatter average_pool_backward",
+            route="stored",
+        )
+        for name, options, has in (
+            ("narrow", (24, 3), ""),
+            ("odd", (136, 3), ""),
+            ("first", (136, 1), SUBSAMPLED),
+            ("first_column", (24, 1, (1, 2)), SUBSAMPLED),
+            ("cells", (72, 1, 2, True), SUBSAMPLED),
+        )
+    },
+    "phases-gap": Case(Pyramid, 24, f"{PHASES} {JOINS}", "add", route="stored"),
     "sums-gram": Case(
         pair((24, 40, 3, nn.SiLU), (40, 200, 1, nn.ReLU)), 24, f"{SUMS} gram_product", "sums"
     ),
@@ -527,7 +591,7 @@ MMA_CASES = {
     f"{name}-mma": replace(case, gpu=SMALL_AMPERE)
     for name, case in (HOPPER_CASES | INFERENCE_CASES).items()
     if (case.route or name.startswith("covariance"))
-    and not name.startswith("finished")
+    and not name.startswith(("finished", "phases"))
     and not name.endswith(("-two", "-full", "stacked-24", "stacked-144"))
 }
 TF32_CASES = {

@@ -16,12 +16,14 @@ from tests.edges import (
     INFERENCE_CASES,
     MMA_CASES,
     ORACLE_CASES,
+    PHASES,
     POOL_CASES,
     PORTABLE_CASES,
     STEM_CASES,
     TF32_CASES,
     Case,
     averaged,
+    halved,
     plan,
 )
 from tests.models import programs_run
@@ -48,6 +50,7 @@ OTHERS = [Setting(kinks=True), Setting(channels_last=True, kinks=True)]
 ONE_OF_EACH = [
     "sums-SiLU",
     "sums-gram",
+    "phases-odd",
     "pending-half_empty-ReLU6",
     "covariance-72",
     "multiplies-input-odd",
@@ -122,6 +125,23 @@ def test_a_pools_share_is_spread_unless_a_dgrad_can_read_it(pool, size, is_sprea
     case = Case(None, 136, *((spread, read) if is_spread else (read, spread)), route="gram")
     with case.planned():
         fused_anew(net)(input)
+    case.assert_features(described_gpu)
+
+
+@pytest.mark.parametrize(
+    "size, kernel, options",
+    [
+        ((26, 29), 3, {}),
+        ((27, 28), 3, {}),
+        ((25, 25), 3, dict(stride=3)),
+        ((27, 29), 3, dict(dilation=2)),
+        ((27, 29), 2, dict(padding=2)),
+    ],
+    ids=["odd_rows", "odd_columns", "stride", "dilated", "padding"],
+)
+def test_cudnn_takes_a_strided_dgrad_that_has_no_even_phases(size, kernel, options, described_gpu):
+    case = Case(lambda: halved(40, 40, kernel, options), 24, "dgrad", PHASES, route="stored")
+    plan(case, (7, 24, *size))
     case.assert_features(described_gpu)
 
 
@@ -337,6 +357,7 @@ def test_what_lies_past_a_pending_tensor_is_not_activated(case, setting):
         ("depthwise-ReLU6-3-1", 192),
         ("shortcut-wide", 256),
         ("subsampled-2", 136),
+        ("phases-odd", 136),
         ("gates-SiLU-3-1", 72),
         ("remade-by_pass", 72),
         ("finished-SiLU-3-2", 192),
@@ -345,7 +366,8 @@ def test_what_lies_past_a_pending_tensor_is_not_activated(case, setting):
 )
 def test_more_than_2_to_the_31_elements(name, width):
     """On an edge of that width. The batch repeats two samples, so its results are theirs."""
-    case, size = (CASES | POOL_CASES)[name], (250, 254)
+    case = (CASES | POOL_CASES)[name]
+    size = (251, 255) if name.startswith("phases") else (250, 254)
     net = BFLOAT.placed(case.build())
     pair, results = torch.randn(2, case.channels, *size, device="cuda").bfloat16(), []
     for count in (1, int(1.1 * 2**30 / (width * math.prod(size))) + 1):

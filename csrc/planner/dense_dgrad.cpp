@@ -6,7 +6,9 @@
 namespace fcb {
 namespace {
 
+// The pixels that the dgrad computes.
 Subsampling subsampling_of(const Patches& patches) {
+  if (patches.taps() > 1) return {};
   return {Divisor(patches.height.size * patches.width.size), Divisor(patches.width.size),
           Divisor(patches.height.stride), Divisor(patches.width.stride)};
 }
@@ -74,6 +76,7 @@ struct DgradStep {
              {"sums", sums.has_value()},
              {"multiplies", factor != kAbsent},
              {"squares", planned.conv.tiling.squares.halo_bytes > 0},
+             {"phases", planned.conv.phases.count() > 1},
              {"stacked", planned.conv.stack > 1}},
             planned.conv.stack == 1 ? gapped : Buffers{},
             Direction::kEither};
@@ -110,6 +113,9 @@ DenseDgrad::DenseDgrad(const LayerDraft& draft, const DenseConv& conv)
     scatter_cycles_ = memory_cycles(draft.site.facts.input_bytes() + gathered, draft.device());
     edge_.join_cycles = 0, edge_.reduction = nullptr;
   }
+  // A mask is in the order of consecutive pixels.
+  if (conv.phases.count() > 1 && edge_.reduction && !edge_.reduction->sums)
+    edge_.reduction = nullptr;
   // The epilogue reads one tensor, the share or y.
   if (edge_.join_cycles && edge_.reduction && edge_.reduction->sums) edge_.reduction = nullptr;
   const bool sums = edge_.reduction && edge_.reduction->sums;
@@ -179,9 +185,11 @@ void DenseDgrad::add_to(LayerDraft& draft, DgradOperands operands) const {
         "gathered", int64_t{element_bytes(dtype)} * forward_.pixels() * forward_.channels);
     if (edge_.is_followed) work.subsampled = {step.output, subsampling};
   }
-  if (edge_.join_cycles)
-    work.join = {draft.steps[kBackward].size(), step,
-                 /*takes_subsampled=*/!planned_.conv.tiling.squares && planned_.conv.stack == 1};
+  const auto takes = [conv = planned_.conv](const Subsampling& share) {
+    if (conv.phases.count() > 1) return conv.phases.match(share);
+    return !conv.tiling.squares && conv.stack == 1;
+  };
+  if (edge_.join_cycles) work.join = {draft.steps[kBackward].size(), step, takes};
   draft.add(kBackward, step({}));
 
   if (step.sums) draft.add(kBackward, merge_sums_step(*step.sums, step.sums->partials, partials));

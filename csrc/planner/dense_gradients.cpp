@@ -108,7 +108,7 @@ void add_dense_gradients(LayerDraft& draft, BufferId grad_y, const Pending* pend
   const LayerFacts& facts = draft.site.facts;
   const DeviceFacts& device = draft.device();
   const bool are_together = takes_wgmma(facts.dtype, device);
-  const auto conv = facts.input_needs_grad ? describe_dense_dgrad(facts) : std::nullopt;
+  const auto conv = facts.input_needs_grad ? describe_dense_dgrad(facts, device) : std::nullopt;
   auto dgrad = conv ? std::optional(DenseDgrad(draft, *conv)) : std::nullopt;
 
   auto wgrad = plan_matmul_wgrad(facts, pending, device);

@@ -117,7 +117,7 @@ struct Gating {
 struct Join {
   size_t step;
   std::function<Step(const Share&)> with;
-  bool takes_subsampled = false;
+  std::function<bool(const Subsampling&)> takes = [](const Subsampling&) { return false; };
 };
 
 // What a node's dgrad can do besides, for the gradient of its input.

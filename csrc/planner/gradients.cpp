@@ -70,7 +70,7 @@ class Gradients {
     const ValueId value = draft.input_work.value;
     const Join& join = *draft.input_work.join;
     Share share = totals_[value].subsampled;
-    if (share.buffer == kAbsent || !join.takes_subsampled) {
+    if (share.buffer == kAbsent || !join.takes(share.subsampling)) {
       const Layout& wanted = *graph_.values[value].gradient;
       share = {conform(sum_of(value), Layout::dense(wanted.dtype, wanted.shape, true))};
     }

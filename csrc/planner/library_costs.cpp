@@ -100,7 +100,10 @@ double library_dgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) 
   const ConvShape& shape = layer.shape;
   const bool wastes_tiles = suits_halo_wgrad(layer, device) && !is_thin(layer.shape) &&
                             2 * shape.in_channels <= std::min<int64_t>(shape.out_channels, 64);
-  return std::max(library_fprop_cycles(layer, device) * (wastes_tiles ? 1.5 : 1), 1.5 * written);
+  const bool has_phases =
+      layer.groups == 1 && shape.taps() > 1 && shape.stride_height * shape.stride_width > 1;
+  return (has_phases ? 1.25 : 1) *
+         std::max(library_fprop_cycles(layer, device) * (wastes_tiles ? 1.5 : 1), 1.5 * written);
 }
 
 // cuDNN's fast grouped kernels need a power of two. On other widths it is up to four times slower,

@@ -41,6 +41,7 @@ struct Patches {
   int32_t gap = 0;  // Elements after each pixel, in a tensor that is some channels of a wider one.
 
   FCB_HOST_DEVICE int32_t pixels() const { return batch * out_pixels.value; }
+  int32_t out_height() const { return out_pixels.value / out_width.value; }
   FCB_HOST_DEVICE int32_t pixel_boxes() const { return ceil_div(pixels(), kBoxSize); }
   FCB_HOST_DEVICE int32_t channel_boxes() const { return ceil_div(channels, kBoxSize); }
   FCB_HOST_DEVICE int32_t taps() const { return height.kernel * width.kernel; }
@@ -92,6 +93,48 @@ struct Subsampling {
     if (!sees_cells || next_line - pixel >= kBoxSize) return own;
     const int32_t below = place_of(next_line).row;
     return below < own ? below : own;
+  }
+};
+
+// In the dgrad of a strided filter, the pixels that have the same place in their cell of the
+// strides are a phase. Each phase is a convolution of grad_y with no stride, over its own taps.
+// The Patches have a pixel for each cell, and the taps of all phases, in reverse.
+struct Phases {
+  static constexpr int kMaxStride = 2, kMaxCount = kMaxStride * kMaxStride;
+
+  struct Axis {
+    int32_t stride = 1;
+    int32_t lead = 0;  // The first tap of the first phase.
+
+    FCB_HOST_DEVICE int32_t cells(int32_t pixels) const {
+      return stride > 1 ? (pixels + 1) / 2 : pixels;
+    }
+    // The phase's other taps follow at the stride.
+    FCB_HOST_DEVICE int32_t first_tap(int32_t phase) const { return lead ^ phase; }
+    FCB_HOST_DEVICE int32_t taps(int32_t phase, int32_t kernel) const {
+      return cells(kernel - first_tap(phase));
+    }
+    // Of the pixel that a tap sees, from the window's corner.
+    FCB_HOST_DEVICE int32_t distance(int32_t tap) const { return cells(tap - lead); }
+  };
+
+  Axis height, width;
+
+  FCB_HOST_DEVICE int32_t count() const { return height.stride * width.stride; }
+  FCB_HOST_DEVICE int32_t row(int32_t phase) const { return width.stride > 1 ? phase / 2 : phase; }
+  FCB_HOST_DEVICE int32_t column(int32_t phase) const { return phase & (width.stride - 1); }
+  FCB_HOST_DEVICE int32_t taps(int32_t phase, const Patches& patches) const {
+    return height.taps(row(phase), patches.height.kernel) *
+           width.taps(column(phase), patches.width.kernel);
+  }
+
+  // Whether a row of such a share is a cell of theirs.
+  bool match(const Subsampling& share) const {
+    return share.stride_height.value == height.stride && share.stride_width.value == width.stride;
+  }
+  // Of a share that matches, or has all pixels.
+  FCB_HOST_DEVICE static bool is_seen(int32_t phase, const Subsampling& share) {
+    return phase == 0 || share.sees_cells || !share.skips_pixels();
   }
 };
 
@@ -187,6 +230,8 @@ struct DenseConv {
     const void* weight;
     const uint32_t* is_wanted;
   } remainder;
+
+  Phases phases;  // There are several only on wgmma, in 16 bits, with one term.
 
   // wgmma cannot transpose TF32, so such a dgrad's weights must be laid out as a fprop's are.
   bool needs_turned_weights() const { return tiling.wgmma && dtype == DType::kFloat32; }

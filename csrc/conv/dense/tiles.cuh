@@ -26,6 +26,7 @@ enum class DenseMode {
   kWithShortcut,     // The first term is a product of its own, which makes the addend.
   kDgrad,            // The weights are transposed, and their taps reversed.
   kDgradWithFactor,  // In 16 bits. Each box can be multiplied by the factor's rows for its pixels.
+  kDgradInPhases,    // A tile is a product for each of the Phases, one after the other.
 };
 
 struct DenseAddend {

@@ -11,6 +11,16 @@ bool tma_can_walk(int64_t kernel, int64_t stride, int64_t padding, int64_t dilat
   return stride <= 8 && padding <= 127 && dilation <= 127 && (kernel - 1) * dilation <= 127;
 }
 
+// Whether every phase has a tap, and as many pixels as the others.
+bool suits_phases(const LayerFacts& layer) {
+  const ConvShape& shape = layer.shape;
+  const auto suits = [](int64_t size, int64_t kernel, int64_t stride) {
+    return stride <= std::min<int64_t>(kernel, Phases::kMaxStride) && size % stride == 0;
+  };
+  return !layer.dilated() && suits(shape.in_height, shape.kernel_height, shape.stride_height) &&
+         suits(shape.in_width, shape.kernel_width, shape.stride_width);
+}
+
 }  // namespace
 
 bool takes_wgmma(DType dtype, const DeviceFacts& device) {
@@ -58,7 +68,7 @@ DenseConv describe_dense(const LayerFacts& layer) {
   return conv;
 }
 
-std::optional<DenseConv> describe_dense_dgrad(const LayerFacts& layer) {
+std::optional<DenseConv> describe_dense_dgrad(const LayerFacts& layer, const DeviceFacts& device) {
   LayerFacts reverse = layer;
   const ConvShape& shape = layer.shape;
   ConvShape& turned = reverse.shape;
@@ -67,16 +77,24 @@ std::optional<DenseConv> describe_dense_dgrad(const LayerFacts& layer) {
   turned.stride_height = turned.stride_width = 1;
   turned.padding_height = (shape.kernel_height - 1) * layer.dilation_height - shape.padding_height;
   turned.padding_width = (shape.kernel_width - 1) * layer.dilation_width - shape.padding_width;
-  if (shape.stride_height * shape.stride_width == 1) {
-    turned.out_height = shape.in_height, turned.out_width = shape.in_width;
-  } else if (shape.taps() > 1) {
-    return std::nullopt;
-  }
   const int64_t depth = turned.in_channels * shape.taps();
   if (std::min(turned.padding_height, turned.padding_width) < 0 || depth >= kIndexLimit) {
     return std::nullopt;
   }
-  return describe_dense(reverse);
+  if (shape.taps() == 1) return describe_dense(reverse);
+  const bool is_strided = shape.stride_height * shape.stride_width > 1;
+  if (is_strided && !(takes_wgmma(layer.dtype, device) && suits_phases(layer))) return std::nullopt;
+  // The padding's whole cells stay padding.
+  const auto split = [](int32_t stride, int64_t& padding) {
+    return Phases::Axis{stride, int32_t(std::exchange(padding, padding / stride) % stride)};
+  };
+  const Phases phases{split(shape.stride_height, turned.padding_height),
+                      split(shape.stride_width, turned.padding_width)};
+  turned.out_height = shape.in_height / shape.stride_height;
+  turned.out_width = shape.in_width / shape.stride_width;
+  DenseConv conv = describe_dense(reverse);
+  conv.phases = phases;
+  return conv;
 }
 
 Choice<DenseConv> plan_dense(DenseConv conv, const DenseWork& work, const DeviceFacts& device) {

@@ -18,9 +18,9 @@ bool takes_wgmma(DType dtype, const DeviceFacts& device);
 // The layer's convolution, with no tiling yet.
 DenseConv describe_dense(const LayerFacts& layer);
 
-// The same for its dgrad, unless that is no convolution. For a strided 1x1 layer, it gives only the
-// gradients of the pixels that the layer sees.
-std::optional<DenseConv> describe_dense_dgrad(const LayerFacts& layer);
+// The same for its dgrad, if the family can compute that. For a strided 1x1 layer, it gives only
+// the gradients of the pixels that the layer sees.
+std::optional<DenseConv> describe_dense_dgrad(const LayerFacts& layer, const DeviceFacts& device);
 
 // What a kernel does besides convolving.
 struct DenseWork {

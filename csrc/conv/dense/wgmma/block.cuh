@@ -46,10 +46,13 @@ class Block {
  protected:
   static constexpr int kThreads = 3 * 128;
   static constexpr bool kHasFactor = kMode == DenseMode::kDgradWithFactor;
-  static constexpr bool kIsDgrad = kMode == DenseMode::kDgrad || kHasFactor;
+  static constexpr bool kHasPhases = kMode == DenseMode::kDgradInPhases;
+  static constexpr bool kIsDgrad = kMode == DenseMode::kDgrad || kHasFactor || kHasPhases;
   static constexpr bool kHasShortcut = kMode == DenseMode::kWithShortcut;
   static constexpr bool kTransposes = kIsDgrad && !kIsFloat32<T>;
   static constexpr int kRowChannels = kRowBytes / sizeof(T), kPanels = kBoxSize / kRowChannels;
+  static constexpr int kMaxPhases = kHasPhases ? Phases::kMaxCount : 1;
+  using Params = MappedParams<kMaxPhases>;
 
   // Where the producer, or a consumer, is in the rings.
   struct Feed {
@@ -58,7 +61,7 @@ class Block {
   };
 
   // Run by the whole block.
-  __device__ explicit Block(const MappedParams& params)
+  __device__ explicit Block(const Params& params)
       : params_(params),
         tiling_(params.conv.tiling),
         warpgroup_(uniform(threadIdx.x / 128)),
@@ -85,8 +88,8 @@ class Block {
     if (threadIdx.x == 32) {
       cute::prefetch_tma_descriptor(&params.inputs[0]);
       cute::prefetch_tma_descriptor(&params.weights[0]);
-      cute::prefetch_tma_descriptor(&params.output);
-      if (params.addend.data) cute::prefetch_tma_descriptor(&params.addend_map);
+      cute::prefetch_tma_descriptor(&params.outputs[0]);
+      if (params.addend.data) cute::prefetch_tma_descriptor(&params.addends[0]);
       if (kIsDgrad) barriers().zeros = {};
     }
     if (threadIdx.x == 64) prefetch_weights();
@@ -106,6 +109,7 @@ class Block {
   }
 
   __device__ int split_k() const { return kMode == DenseMode::kFprop ? tiling_.split_k : 1; }
+  __device__ int phases() const { return kHasPhases ? params_.conv.phases.count() : 1; }
   __device__ bool writes() const { return split_k() == 1 || blockIdx.z == 0; }
 
   struct Barriers {
@@ -141,7 +145,7 @@ class Block {
     return side_at(slot) + pixel_box * tiling_.factor_boxes * kBoxBytes;
   }
 
-  const MappedParams& params_;
+  const Params& params_;
   const DenseTiling& tiling_;
   const int warpgroup_;
   const uint32_t shared_, buffers_;  // Addresses in shared memory.

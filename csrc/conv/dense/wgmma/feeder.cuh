@@ -9,23 +9,27 @@ namespace fcb::wgmma {
 // One warpgroup's output boxes, in the order in which it writes them.
 class BoxWalk {
  public:
-  __device__ BoxWalk(const DenseConv& conv, int warpgroup) : conv_(conv), warpgroup_(warpgroup) {}
+  __device__ BoxWalk(const DenseConv& conv, int warpgroup, int phases)
+      : conv_(conv), warpgroup_(warpgroup), phases_(phases) {}
 
   __device__ bool next() {
     ++rest_.pixel_box, --rest_.pixel_boxes;
+    if (phases_ > 1 && rest_.pixel_boxes == 0 && ++phase_ < phases_)
+      rest_ = share_of(conv_, {conv_.tiling, index_ - conv_.tiling.grid_n}, warpgroup_);
     for (; rest_.pixel_boxes <= 0; index_ += conv_.tiling.grid_n) {
       if (index_ >= conv_.tiling.tiles) return false;
-      rest_ = share_of(conv_, {conv_.tiling, index_}, warpgroup_);
+      rest_ = share_of(conv_, {conv_.tiling, index_}, warpgroup_), phase_ = 0;
     }
     return true;
   }
 
   __device__ int pixel_box() const { return rest_.pixel_box; }
+  __device__ int phase() const { return phase_; }
 
  private:
   const DenseConv& conv_;
-  const int warpgroup_;
-  int index_ = blockIdx.y;
+  const int warpgroup_, phases_;
+  int index_ = blockIdx.y, phase_ = 0;
   DenseTile rest_{};
 };
 
@@ -34,8 +38,10 @@ class Feeder : Block<T, kMode> {
   using Base = Block<T, kMode>;
   using Base::barriers, Base::buffer_at, Base::factor_at, Base::mask_at, Base::side_at,
       Base::stage_at;
-  using Base::has_squares, Base::split_k, Base::writes, Base::params_, Base::steps_, Base::tiling_;
-  using Base::kHasFactor, Base::kIsDgrad, Base::kPanels, Base::kRowChannels, Base::kTransposes;
+  using Base::has_squares, Base::phases, Base::split_k, Base::writes, Base::params_, Base::steps_,
+      Base::tiling_;
+  using Base::kHasFactor, Base::kHasPhases, Base::kIsDgrad, Base::kPanels, Base::kRowChannels,
+      Base::kTransposes;
   using typename Base::Feed;
 
  public:
@@ -63,23 +69,22 @@ class Feeder : Block<T, kMode> {
   // One thread for each consumer warpgroup.
   __device__ __forceinline__ void store_warp(int warpgroup) const {
     if (!writes()) return;
-    BoxWalk ahead(params_.conv, warpgroup), behind(params_.conv, warpgroup);
+    BoxWalk ahead(params_.conv, warpgroup, phases()), behind = ahead;
     const int channel = first_channel(tiling_, warpgroup);
     const auto offer = [&](int slot) {
-      if (ahead.next()) refill(warpgroup, slot, ahead.pixel_box());
+      if (ahead.next()) refill(warpgroup, slot, ahead);
     };
 #pragma unroll 1
     for (int slot = 0; slot < tiling_.buffers; ++slot) offer(slot);
     for (PipelineState buffer; behind.next(); buffer.advance(tiling_.buffers)) {
       barriers().written[warpgroup][buffer.slot].wait(buffer.phase);
       const char* const box = buffer_at(warpgroup, buffer.slot);
-      const auto store_at = [&](const auto& place) {
+      with_place(behind.pixel_box(), [&](const auto& place) {
 #pragma unroll
         for (int i = 0; i < kPanels; ++i)
-          store_box(params_.output, place, channel + i * kRowChannels, box + i * kPanelBytes);
-      };
-      has_squares() ? store_at(Square(tiling_.squares, behind.pixel_box()))
-                    : store_at(behind.pixel_box() * kBoxSize);
+          store_box(params_.outputs[behind.phase()], place, channel + i * kRowChannels,
+                    box + i * kPanelBytes);
+      });
       if (!kIsDgrad && params_.mask) {
         const int64_t index = mask_index(behind.pixel_box(), channel, params_.conv.out_channels);
         store_bytes(mask_at(warpgroup, buffer.slot), params_.mask + index, kBoxMaskBytes);
@@ -90,6 +95,16 @@ class Feeder : Block<T, kMode> {
   }
 
  private:
+  // Calls `use` with the box's place in the map of a tensor of the output's size.
+  template <class Use>
+  __device__ __forceinline__ void with_place(int pixel_box, Use use) const {
+    if constexpr (kHasPhases) {
+      use(Cell(params_.conv.terms[0].patches, pixel_box * kBoxSize));
+    } else {
+      has_squares() ? use(Square(tiling_.squares, pixel_box)) : use(pixel_box * kBoxSize);
+    }
+  }
+
   __device__ __forceinline__ void load_factor(const DenseTile& tile, PipelineState& side) const {
     Barrier& arrived = barriers().side_full[side.slot];
     barriers().side_empty[side.slot].wait(side.phase ^ 1);
@@ -141,9 +156,8 @@ class Feeder : Block<T, kMode> {
     for (int i = 0; i < DenseTiling::kMaxTileN; ++i) {
       corners[i] = Corner(patches, (tile.pixel_box + i) * kBoxSize);
     }
-    int down = 0, right = 0, step = 0;
-#pragma unroll 1
-    for (int tap = 0; tap < patches.taps(); ++tap) {
+    int step = 0;
+    for_each_tap(patches, [&](int tap, int down, int right) {
 #pragma unroll 1
       for (int channel = 0; channel < patches.channels; channel += kRowChannels) {
         if (split_k() > 1 && (step++ & (split_k() - 1)) != blockIdx.z) continue;
@@ -162,9 +176,34 @@ class Feeder : Block<T, kMode> {
         if (needs_weights) load_weights(weights, patches, tap, channel, box, full);
         stage.advance(tiling_.stages);
       }
-      right += patches.width.dilation;
-      if (right == patches.width.kernel * patches.width.dilation) {
-        right = 0, down += patches.height.dilation;
+    });
+  }
+
+  // Calls `use(tap, down, right)`, with the tap's distance from the window's corner.
+  template <class Use>
+  __device__ __forceinline__ void for_each_tap(const Patches& patches, Use use) const {
+    if constexpr (kHasPhases) {
+      const Phases& all = params_.conv.phases;
+#pragma unroll 1
+      for (int phase = 0; phase < all.count(); ++phase) {
+#pragma unroll 1
+        for (int row = all.height.first_tap(all.row(phase)); row < patches.height.kernel;
+             row += all.height.stride) {
+#pragma unroll 1
+          for (int column = all.width.first_tap(all.column(phase)); column < patches.width.kernel;
+               column += all.width.stride)
+            use(row * patches.width.kernel + column, all.height.distance(row),
+                all.width.distance(column));
+        }
+      }
+    } else {
+#pragma unroll 1
+      for (int tap = 0, down = 0, right = 0; tap < patches.taps(); ++tap) {
+        use(tap, down, right);
+        right += patches.width.dilation;
+        if (right == patches.width.kernel * patches.width.dilation) {
+          right = 0, down += patches.height.dilation;
+        }
       }
     }
   }
@@ -188,26 +227,27 @@ class Feeder : Block<T, kMode> {
   }
 
   // Asks for the addend and the mask of an output box.
-  __device__ __forceinline__ void refill(int warpgroup, int slot, int pixel_box) const {
+  __device__ __forceinline__ void refill(int warpgroup, int slot, const BoxWalk& walk) const {
     const auto& [data, gap, subsampling, mask] = params_.addend;
+    const int pixel_box = walk.pixel_box(), pixel = pixel_box * kBoxSize;
     const int channel = first_channel(tiling_, warpgroup);
     char* const box = buffer_at(warpgroup, slot);
     Barrier& ready = barriers().ready[warpgroup][slot];
     const int mask_bytes = kIsDgrad && mask ? kBoxMaskBytes : 0;
     if (!data && !mask_bytes) return ready.arrive();
+    if (kHasPhases && !Phases::is_seen(walk.phase(), subsampling)) return ready.arrive();
     const int row_bytes = loaded_bytes(params_.conv.out_channels, sizeof(T));
     ready.arrive_and_expect_tx((data ? kPanels * kBoxSize * row_bytes : 0) + mask_bytes);
     const auto load_at = [&](const auto& place) {
 #pragma unroll
       for (int i = 0; i < kPanels; ++i)
-        load_box(params_.addend_map, place, channel + i * kRowChannels, box + i * kPanelBytes,
-                 ready);
+        load_box(params_.addends[walk.phase()], place, channel + i * kRowChannels,
+                 box + i * kPanelBytes, ready);
     };
-    if (data && has_squares()) {
-      load_at(Square(tiling_.squares, pixel_box));
+    if (kIsDgrad && data && subsampling.skips_pixels()) {
+      load_at(kHasPhases ? pixel : subsampling.first_row(pixel));
     } else if (data) {
-      const int pixel = pixel_box * kBoxSize;
-      load_at(kIsDgrad && subsampling.skips_pixels() ? subsampling.first_row(pixel) : pixel);
+      with_place(pixel_box, load_at);
     }
     if (!mask_bytes) return;
     const int64_t index = mask_index(pixel_box, channel, params_.conv.out_channels);

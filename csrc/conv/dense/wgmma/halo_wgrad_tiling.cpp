@@ -65,7 +65,7 @@ std::optional<Choice<HaloWgrad>> plan_halo_wgrad(const LayerFacts& layer,
                                                  const DeviceFacts& device) {
   if (!suits_halo_wgrad(layer, device)) return std::nullopt;
   const auto straight = plan(layer, describe_dense(layer), false, device);
-  const auto dgrad = describe_dense_dgrad(layer);
+  const auto dgrad = describe_dense_dgrad(layer, device);
   const auto turned = dgrad ? plan(layer, *dgrad, true, device) : std::nullopt;
   return turned && (!straight || turned->cycles < straight->cycles) ? turned : straight;
 }

@@ -57,6 +57,13 @@ struct Square {
   }
 };
 
+// A box's first pixel, in the map of its phase.
+struct Cell : Corner {
+  __device__ Cell(const Patches& patches, int pixel) : Corner(patches, pixel) {
+    row += patches.height.padding, column += patches.width.padding;
+  }
+};
+
 constexpr auto kEvictNormal = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
 __device__ __forceinline__ uint64_t* word_of(Barrier& barrier) {
@@ -83,6 +90,12 @@ __device__ __forceinline__ void load_box(const CUtensorMap& map, const Square& s
                                square.row, square.sample);
 }
 
+__device__ __forceinline__ void load_box(const CUtensorMap& map, const Cell& cell, int channel,
+                                         void* box, Barrier& full) {
+  cute::SM90_TMA_LOAD_IM2COL_4D::copy(&map, word_of(full), box, channel, cell.column, cell.row,
+                                      cell.sample, 0, 0);
+}
+
 // Returns at once. After `wait_for_stores`, the box may be overwritten.
 __device__ __forceinline__ void store_box(const CUtensorMap& map, int pixel, int channel,
                                           const void* box) {
@@ -93,6 +106,12 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, int pixel, int
 __device__ __forceinline__ void store_box(const CUtensorMap& map, const Square& square, int channel,
                                           const void* box) {
   cute::SM90_TMA_STORE_4D::copy(&map, box, channel, square.column, square.row, square.sample);
+  cute::tma_store_arrive();
+}
+
+__device__ __forceinline__ void store_box(const CUtensorMap& map, const Cell& cell, int channel,
+                                          const void* box) {
+  cute::SM90_TMA_STORE_IM2COL_4D::copy(&map, box, channel, cell.column, cell.row, cell.sample);
   cute::tma_store_arrive();
 }
 

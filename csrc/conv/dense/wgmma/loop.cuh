@@ -12,16 +12,16 @@ class Loop : Block<T, kMode> {
   using Base = Block<T, kMode>;
   using Base::barriers, Base::buffer_at, Base::factor_at, Base::mask_at, Base::side_at,
       Base::stage_at;
-  using Base::has_squares, Base::split_k, Base::writes, Base::params_, Base::steps_, Base::tiling_,
-      Base::warpgroup_;
-  using Base::kHasFactor, Base::kHasShortcut, Base::kTransposes;
+  using Base::has_squares, Base::phases, Base::split_k, Base::writes, Base::params_, Base::steps_,
+      Base::tiling_, Base::warpgroup_;
+  using Base::kHasFactor, Base::kHasPhases, Base::kHasShortcut, Base::kTransposes;
   using typename Base::Feed;
   static constexpr int kMaxOwnBoxes =
       kHasFactor ? DenseTiling::kMaxOwnBoxesWithFactor : DenseTiling::kMaxTileN;
 
  public:
   using Element = T;
-  using Params = MappedParams;
+  using Params = typename Base::Params;
   static constexpr int kThreads = Base::kThreads, kBlocksPerSm = 1;
 
   struct Box {
@@ -30,6 +30,7 @@ class Loop : Block<T, kMode> {
     int slot, pixel_box, channel;
     bool is_output;   // Or else a shortcut's addend.
     uint32_t factor;  // The place of its rows.
+    int phase;
 
     __device__ char* data() const { return loop.buffer_at(loop.warpgroup_, slot); }
     __device__ uint32_t& mask() const {
@@ -53,7 +54,12 @@ class Loop : Block<T, kMode> {
     // An addend that may be subsampled.
     __device__ __forceinline__ void read_share(BoxWords<T>& words) const {
       const Subsampling& subsampling = loop.params_.addend.subsampling;
-      if (!subsampling.skips_pixels()) return read(words);
+      if (kHasPhases && !Phases::is_seen(phase, subsampling)) {
+#pragma unroll
+        for (uint32_t& word : words) word = 0;
+        return;
+      }
+      if (kHasPhases || !subsampling.skips_pixels()) return read(words);
       // Each lane finds two of the pixels' rows, and hands them round.
       const int pixel = pixel_box * kBoxSize + threadIdx.x % 32;
       const Subsampling::Place places[] = {subsampling.place_of(pixel),
@@ -115,7 +121,7 @@ class Loop : Block<T, kMode> {
     const DenseTiling& tiling = params.conv.tiling;
     const LaunchGrid grid(dim3(tiling.grid_m, tiling.grid_n, tiling.split_k), tiling.split_k);
     fcb::launch<kKernel>(stream, grid, kThreads, tiling.shared_bytes(),
-                         with_maps(params, kTransposes), args...);
+                         with_maps<Base::kMaxPhases>(params, kTransposes), args...);
   }
 
   // The planner chooses this loop for sm_90a alone.
@@ -148,6 +154,14 @@ class Loop : Block<T, kMode> {
   // Its row in a table of tiling.partials() results for each channel.
   __device__ int partial() const {
     return tiling_.tile_m == 2 ? blockIdx.y : 2 * blockIdx.y + warpgroup_;
+  }
+
+  __device__ __forceinline__ int steps_of(int product) const {
+    const DenseConv& conv = params_.conv;
+    if (kHasShortcut) return conv.terms[product].patches.steps(sizeof(T));
+    if (!kHasPhases) return steps_;
+    const Patches& patches = conv.terms[0].patches;
+    return conv.phases.taps(product, patches) * ceil_div(patches.channels, Base::kRowChannels);
   }
 
   // Returns whether the block has the whole sums now.
@@ -195,17 +209,16 @@ class Loop : Block<T, kMode> {
       // A shortcut's product comes first, and leaves its boxes in the buffers.
       const PipelineState first_buffer = buffer;
 #pragma unroll 1
-      for (int product = 0; product < 1 + kHasShortcut; ++product) {
-        const bool is_output = product == kHasShortcut;
-        const int steps =
-            kHasShortcut ? params_.conv.terms[product].patches.steps(sizeof(T)) : steps_;
+      for (int product = 0; product < phases() + kHasShortcut; ++product) {
+        const bool is_output = product >= kHasShortcut;
+        const int steps = steps_of(product);
         with_cleared(sums, own.pixel_boxes, [&](auto& used) {
           if (has_squares()) return multiply_squares(weights, pixels, feed, used);
           multiply_runs(tile, steps, weights, pixels, feed.stage, used);
         });
         auto& y = reinterpret_cast<BoxValues&>(sums);
         if (split_k() > 1 && !add_splits(y)) return;
-        buffer = first_buffer;
+        if (kHasShortcut) buffer = first_buffer;
         await_factor(feed.side);
 #pragma unroll 1
         for (int pixel_box = 0;;) {
@@ -216,7 +229,8 @@ class Loop : Block<T, kMode> {
               own.pixel_box + pixel_box,
               channel(),
               is_output,
-              kHasFactor ? uniform(place_of(factor_at(feed.side.slot, before + pixel_box))) : 0};
+              kHasFactor ? uniform(place_of(factor_at(feed.side.slot, before + pixel_box))) : 0,
+              product};
           if constexpr (kHasShortcut) {
             if (!is_output) make_addend(state, box, y);
           }

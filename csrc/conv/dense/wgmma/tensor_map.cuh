@@ -5,6 +5,8 @@
 
 #include <cuda.h>
 
+#include <algorithm>
+
 #include "common/launch.cuh"
 #include "conv/dense/tiles.cuh"
 
@@ -72,44 +74,74 @@ inline CUtensorMap halo_map(const void* data, const Patches& patches, const Squa
 // For a tensor of the convolution's output size.
 inline CUtensorMap squares_map(const void* data, const Patches& patches, int32_t channels,
                                int32_t gap, MapRow row) {
-  const int32_t width = patches.out_width.value, height = patches.out_pixels.value / width;
-  return tiled_map(data, {channels, width, height, patches.batch},
+  return tiled_map(data, {channels, patches.out_width.value, patches.out_height(), patches.batch},
                    {row.channels(), Squares::kSide, Squares::kSide, 1}, gap, row);
+}
+
+// A box is 64 consecutive corners of windows, row by row and sample by sample. They lie `steps`
+// apart, between `lower` and `upper`, which count from an image's first and last pixel.
+inline CUtensorMap im2col_map(const void* data, const int32_t (&sizes)[4],
+                              const cuuint64_t (&strides)[3], MapRow row,
+                              const int (&lower)[2] = {}, const int (&upper)[2] = {},
+                              const int (&steps)[2] = {1, 1}) {
+  static const auto encode =
+      driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
+  cuuint64_t extents[4];
+  std::copy_n(sizes, 4, extents);
+  const cuuint32_t all_steps[] = {1, cuuint32_t(steps[0]), cuuint32_t(steps[1]), 1};
+  CUtensorMap map;
+  check_encoding(encode(&map, row.type, 4, const_cast<void*>(data), extents, strides, lower, upper,
+                        row.channels(), kBoxSize, all_steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  return map;
 }
 
 // A box is one tap of 64 consecutive output pixels.
 inline CUtensorMap patches_map(const void* data, const Patches& patches, MapRow row) {
   if (patches.is_matrix)
     return matrix_map(data, patches.pixels(), patches.channels, patches.gap, row);
-  static const auto encode =
-      driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
   const Patches::Axis &width = patches.width, &height = patches.height;
-  const cuuint64_t extents[] = {cuuint64_t(patches.channels), cuuint64_t(width.size),
-                                cuuint64_t(height.size), cuuint64_t(patches.batch)};
-  const cuuint64_t pitch = row.element_bytes * (extents[0] + patches.gap);
-  const cuuint64_t strides[] = {pitch, pitch * extents[1], pitch * extents[1] * extents[2]};
-  // Where a window's first tap may lie, from the image's first and last pixel.
-  const int lower[] = {-width.padding, -height.padding};
-  const int upper[] = {width.padding - (width.kernel - 1) * width.dilation,
-                       height.padding - (height.kernel - 1) * height.dilation};
-  const cuuint32_t steps[] = {1, cuuint32_t(width.stride), cuuint32_t(height.stride), 1};
-  CUtensorMap map;
-  check_encoding(encode(&map, row.type, 4, const_cast<void*>(data), extents, strides, lower, upper,
-                        row.channels(), kBoxSize, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
-  return map;
+  const cuuint64_t pitch = row.element_bytes * (cuuint64_t(patches.channels) + patches.gap);
+  // With Phases, the number of windows does not follow from the filter and the padding.
+  const auto upper = [](const Patches::Axis& axis, int32_t windows) {
+    return axis.stride == 1 ? windows - axis.size - axis.padding
+                            : axis.padding - (axis.kernel - 1) * axis.dilation;
+  };
+  return im2col_map(data, {patches.channels, width.size, height.size, patches.batch},
+                    {pitch, pitch * width.size, pitch * width.size * height.size}, row,
+                    {-width.padding, -height.padding},
+                    {upper(width, patches.out_width.value), upper(height, patches.out_height())},
+                    {width.stride, height.stride});
 }
 
+// For one phase's pixels of a tensor of the dgrad's output size.
+inline CUtensorMap phase_map(const void* data, const DenseConv& conv, int phase, int32_t gap,
+                             MapRow row) {
+  const Patches& patches = conv.terms[0].patches;
+  const Phases& phases = conv.phases;
+  const int32_t across = patches.out_width.value, down = patches.out_height();
+  const cuuint64_t pixel = row.element_bytes * (cuuint64_t(conv.out_channels) + gap);
+  const cuuint64_t line = pixel * phases.width.stride * across;
+  return im2col_map(
+      static_cast<const char*>(data) + phases.row(phase) * line + phases.column(phase) * pixel,
+      {conv.out_channels, across, down, patches.batch},
+      {pixel * phases.width.stride, line * phases.height.stride,
+       line * phases.height.stride * down},
+      row);
+}
+
+template <int kPhases>
 struct MappedParams : DenseParams {
-  CUtensorMap inputs[2], weights[2], remainder, output, addend_map, factor_map;
+  CUtensorMap inputs[2], weights[2], remainder, outputs[kPhases], addends[kPhases], factor_map;
 };
 
-inline MappedParams with_maps(const DenseParams& given, bool transposes) {
+template <int kPhases>
+MappedParams<kPhases> with_maps(const DenseParams& given, bool transposes) {
   const DenseConv& conv = given.conv;
   const DenseAddend& addend = given.addend;
   const DenseTiling& tiling = conv.tiling;
-  MappedParams params{given};
+  MappedParams<kPhases> params{given};
   const MapRow operand = MapRow::of(conv.dtype, true),
                result = MapRow::of(conv.dtype, false).cut_to(conv.out_channels);
   const auto weight_map = [&](const void* weight, const Patches& patches) {
@@ -131,13 +163,18 @@ inline MappedParams with_maps(const DenseParams& given, bool transposes) {
     params.remainder = weight_map(conv.remainder.weight, conv.terms[conv.term_count - 1].patches);
   }
   const Patches& patches = conv.terms[0].patches;
-  const auto output_map = [&](const void* data, int32_t gap, const Subsampling& subsampling) {
-    if (tiling.squares) return squares_map(data, patches, conv.out_channels, gap, result);
-    return matrix_map(data, subsampling.place_of(patches.pixels()).row, conv.out_channels, gap,
-                      result);
-  };
-  params.output = output_map(conv.output, conv.output_gap, {});
-  if (addend.data) params.addend_map = output_map(addend.data, addend.gap, addend.subsampling);
+  for (int phase = 0; phase < conv.phases.count(); ++phase) {
+    const auto output_map = [&](const void* data, int32_t gap, const Subsampling& subsampling) {
+      if (kPhases > 1 && !subsampling.skips_pixels())
+        return phase_map(data, conv, phase, gap, result);
+      if (tiling.squares) return squares_map(data, patches, conv.out_channels, gap, result);
+      return matrix_map(data, subsampling.place_of(patches.pixels() * conv.phases.count()).row,
+                        conv.out_channels, gap, result);
+    };
+    params.outputs[phase] = output_map(conv.output, conv.output_gap, {});
+    if (addend.data)
+      params.addends[phase] = output_map(addend.data, addend.gap, addend.subsampling);
+  }
   if (const DenseFactor& factor = given.factor; factor.data)
     params.factor_map = matrix_map(factor.data, patches.pixels(), factor.channels, factor.gap,
                                    operand.cut_to(factor.channels));

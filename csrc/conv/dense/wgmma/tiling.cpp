@@ -11,7 +11,7 @@ bool cut_squares(const Patches& patches, int multiprocessors, DenseTiling& tilin
   constexpr int kSide = Squares::kSide, kMostHaloBytes = 64 << 10;
   const Patches::Axis &height = patches.height, &width = patches.width;
   Squares& squares = tiling.squares;
-  squares.out_height = patches.out_pixels.value / patches.out_width.value;
+  squares.out_height = patches.out_height();
   const int64_t down = ceil_div(squares.out_height, kSide),
                 across = ceil_div(patches.out_width.value, kSide);
   const int64_t strips = patches.batch * across;
@@ -64,7 +64,7 @@ double estimate_cycles(const DenseConv& conv, const DenseWork& work, const Devic
   constexpr double kBoxPrologueCycles = 250, kTileCycles = 320, kStartCycles = 8300;
   const DenseTiling& tiling = conv.tiling;
   const double pixels = conv.terms[0].patches.pixels();
-  const int bytes = element_bytes(conv.dtype);
+  const int bytes = element_bytes(conv.dtype), phases = conv.phases.count();
   const auto straddling = [&](int channels) {
     return straddles(channels * bytes / 2) ? kStraddling : 1;
   };
@@ -92,7 +92,7 @@ double estimate_cycles(const DenseConv& conv, const DenseWork& work, const Devic
     const double boxes = input + (tiling.keeps_weights ? 0 : tiling.tile_m);
     const double merge = tiling.split_k > 1 ? 1000 + 400 * tiling.split_k : 0;
     return std::max(tensor, boxes * box_loads * kBoxLoadCycles) / tiling.split_k + merge +
-           kTileCycles + own_boxes * box_epilogue;
+           phases * (kTileCycles + own_boxes * box_epilogue);
   };
   const int rounds = ceil_div(tiling.tiles, tiling.grid_n);
   const int longer_rounds =
@@ -100,8 +100,8 @@ double estimate_cycles(const DenseConv& conv, const DenseWork& work, const Devic
   const double busiest = ceil_div(tiling.grid_m * tiling.grid_n, device.multiprocessors) *
                          (longer_rounds * tile_cycles(tiling.tile_n + 1) +
                           (rounds - longer_rounds) * tile_cycles(tiling.tile_n));
-  const double memory =
-      1.04 * memory_cycles(input_bytes + bytes * pixels * conv.out_channels * (1 + adds), device);
+  const double output_bytes = bytes * pixels * phases * conv.out_channels;
+  const double memory = 1.04 * memory_cycles(input_bytes + output_bytes * (1 + adds), device);
   return kStartCycles + soft_maximum(busiest, memory);
 }
 
@@ -111,7 +111,7 @@ std::optional<Choice<DenseConv>> try_squares(const DenseConv& runs, const DenseW
   // What a tap's box costs beside a plain one. cuDNN pays as much, and neither estimate has it.
   constexpr double kIm2colLoad = 1.6;
   DenseConv conv = runs;
-  if (conv.term_count > 1 || work.has_mask || work.factor_channels ||
+  if (conv.term_count > 1 || conv.phases.count() > 1 || work.has_mask || work.factor_channels ||
       !cut_squares(conv.terms[0].patches, device.multiprocessors, conv.tiling)) {
     return std::nullopt;
   }
