@@ -54,6 +54,13 @@ __device__ __forceinline__ void copy_vector_async(void* shared, const void* glob
                : "memory");
 }
 
+// The L2 cache also fetches the rest of the vector's aligned 256 bytes.
+__device__ __forceinline__ void copy_vector_of_run_async(void* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
+}
+
 __device__ __forceinline__ void copy_word_async(void* shared, const void* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
                : "memory");

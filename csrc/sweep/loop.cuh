@@ -66,7 +66,7 @@ struct Ring {
     uint4* slot = &slots[span.slot][threadIdx.x];
     const uint4* address = static_cast<const uint4*>(tensor) + (span.vector + span.row * gap);
     if (span.in_tensor == kLanes<T>) {
-      copy_vector_async(slot, address);
+      gap ? copy_vector_async(slot, address) : copy_vector_of_run_async(slot, address);
       return;
     }
 #pragma unroll 1
