@@ -62,6 +62,7 @@ def check(layer, way):
         ("H100", Layer((128, 64, 56, 56), 64, layout="nhwc"), True, True),
         ("H100", Layer((128, 64, 56, 56), 64), True, False),
         ("H100", Layer((128, 64, 56, 56), 64, (1, 1), layout="nhwc"), True, False),
+        ("H100", Layer((256, 16, 112, 112), 96, (1, 1)), True, False),
         ("B200", Layer((128, 256, 14, 14), 256, layout="nhwc"), True, False),
     ],
 )

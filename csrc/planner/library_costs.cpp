@@ -91,7 +91,11 @@ double library_wgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) 
   constexpr double kStartCycles = 44000;
   const double rate = tensor_rate(device) * (is_slow ? 0.39 : 1);
   const double share = is_tf32 && has_taps && is_thin(layer.shape) ? 2.4 : 0.81;
-  return share * product_cycles(layer, device, rate) + kStartCycles;
+  // It transposes nothing for a plain matrix product.
+  LayerFacts read = layer;
+  read.channels_last |=
+      layer.shape.taps() * layer.shape.stride_height * layer.shape.stride_width == 1;
+  return share * product_cycles(read, device, rate) + kStartCycles;
 }
 
 double library_dgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) {
