@@ -43,11 +43,11 @@ def _headline(tables: list[Table]) -> str:
             f" Inference is {span((r['speed-up'] for r in infer), '.1f')} times as fast."
         )
     startup = select(tables, "startup", model=("resnet50",), batch=(BATCH,))
-    for row in rows_of(startup):
-        if was_compiled(row):
+    for table in startup:
+        for row in filter(was_compiled, table.rows):
             text.append(
-                f"ResNet-50's first step ends after {row['ours']:.1f} seconds, and the compiler's"
-                f" after {row['compile']:.0f}."
+                f"On an {table.machine['card']}, ResNet-50's first step ends after"
+                f" {row['ours']:.1f} seconds, and the compiler's after {row['compile']:.0f}."
             )
     if text and any(table.earlier_build for table in own):
         text.append(f"These figures are from {EARLIER_BUILD}.")
