@@ -70,8 +70,28 @@ int shared_bytes(const Backward& backward) {
   return sizeof(SharedInputs) - (has_third_ring ? 0 : sizeof(Ring));
 }
 
+// A launch fetches its kernel's code anew, which shows on small tensors. So the most common layers
+// have a lean variant of each pass: it knows few activations, no gaps, and no extra tensors.
+bool is_common(Activation activation) {
+  return activation <= Activation::kRelu6 || activation == Activation::kSilu ||
+         activation == Activation::kHardswish;
+}
+
+template <bool kIsCommon, class Function>
+__device__ __forceinline__ void with_own_activation(const Normalization& norm, Function function) {
+  if constexpr (!kIsCommon) {
+    with_activation(norm, function);
+  } else if (norm.activation <= Activation::kRelu) {
+    norm.activation == Activation::kRelu ? function(Relu{}) : function(Identity{});
+  } else if (norm.activation == Activation::kRelu6) {
+    function(Relu6{});
+  } else {
+    norm.activation == Activation::kSilu ? function(Silu{}) : function(Hardswish{});
+  }
+}
+
 // What both passes share: the walk, and turning its loads into d and g.
-template <class T, bool kGeneral, bool kSloped, bool kIsFirst>
+template <class T, bool kGeneral, bool kSloped, bool kLean, bool kIsFirst>
 struct GradientReader {
   static constexpr int kWidth = kLanes<T>;
   const BackwardPass& params;
@@ -89,21 +109,23 @@ struct GradientReader {
     fill_tables();
     set_up();
     const auto loop = [&](SavedActivation saved, auto activation_backward) {
-      walk.finish([&](const Span<T>& span) { fetch(span, saved); },
-                  [&](const Span<T>& span) {
-                    float d[kWidth], g[kWidth];
-                    shared.y.read(span, d);
-                    shared.grad_output.read(span, g);
+      walk.finish(
+          [&](const Span<T>& span) { fetch(span, saved); },
+          [&](const Span<T>& span) {
+            float d[kWidth], g[kWidth];
+            shared.y.read(span, d);
+            shared.grad_output.read(span, g);
 #pragma unroll
-                    for (int i = 0; i < kWidth; ++i) d[i] -= mean[i];
-                    activation_backward(span, d, g);
-                    if (kIsFirst && params.grad_residual) store_rounded(span, g);
-                    use(span, d, g);
-                  });
+            for (int i = 0; i < kWidth; ++i) d[i] -= mean[i];
+            activation_backward(span, d, g);
+            if (kIsFirst && (!kLean || saved == SavedActivation::kMask) && params.grad_residual)
+              store_rounded(span, g);
+            use(span, d, g);
+          });
     };
     if constexpr (kSloped) {
       loop(params.saved, [&](auto& span, auto& d, auto& g) { apply_slopes(span, d, g); });
-    } else if (params.saved == SavedActivation::kMask) {
+    } else if ((kIsFirst || !kLean) && params.saved == SavedActivation::kMask) {
       with_masking_activation(params.norm, [&](auto activation) {
         loop(SavedActivation::kMask, [&](auto& span, auto&, auto& g) {
           if (kIsFirst && params.second_share) add_second_share(span, g);
@@ -112,7 +134,7 @@ struct GradientReader {
       });
     } else {
       const SavedActivation saved = kGeneral ? params.saved : SavedActivation::kNone;
-      with_activation(params.norm, [&](auto activation) {
+      with_own_activation<kLean>(params.norm, [&](auto activation) {
         loop(saved,
              [&](auto& span, auto& d, auto& g) { apply_derivative(activation, span, d, g); });
       });
@@ -125,10 +147,10 @@ struct GradientReader {
   }
 
   __device__ __forceinline__ void fetch(const Span<T>& span, SavedActivation saved) const {
-    const Gaps& gaps = params.gaps;
+    const Gaps gaps = kLean ? Gaps{} : params.gaps;
     if (params.y) shared.y.fetch(params.y, span, gaps.y);
     shared.grad_output.fetch(params.grad_output, span, gaps.grad_output);
-    if ((!kIsFirst || saved == SavedActivation::kMask) && params.second_share) {
+    if ((kIsFirst ? saved == SavedActivation::kMask : !kLean) && params.second_share) {
       shared.masked.second_share.fetch(params.second_share, span, gaps.second_share);
     }
     if (saved == SavedActivation::kMask) {
@@ -222,13 +244,13 @@ struct GradientReader {
   }
 };
 
-template <class T, bool kGeneral, bool kSloped>
+template <class T, bool kGeneral, bool kSloped, bool kLean>
 __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
     sums_kernel(const __grid_constant__ BackwardPass params) {
   constexpr int kWidth = kLanes<T>;
   const Sweeper<T, kGeneral> sweeper(params.sweep);
-  GradientReader<T, kGeneral, kSloped, /*kIsFirst=*/true> reader{params, sweeper,
-                                                                 shared_as<SharedInputs>()};
+  GradientReader<T, kGeneral, kSloped, kLean, /*kIsFirst=*/true> reader{params, sweeper,
+                                                                        shared_as<SharedInputs>()};
   float2 sums[kWidth] = {};
 
   const auto add = [&](const Span<T>& span, float (&d)[kWidth], float (&h)[kWidth]) {
@@ -282,13 +304,13 @@ __global__ void average_corrections_kernel(float* corrections, int size, const f
   if (index < size) corrections[index] /= *total_count;
 }
 
-template <class T, bool kGeneral, bool kSloped>
+template <class T, bool kGeneral, bool kSloped, bool kLean>
 __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
     gradient_kernel(const __grid_constant__ BackwardPass params) {
   constexpr int kWidth = kLanes<T>;
   SharedInputs& shared = shared_as<SharedInputs>();
   const Sweeper<T, kGeneral> sweeper(params.sweep);
-  GradientReader<T, kGeneral, kSloped, /*kIsFirst=*/false> reader{params, sweeper, shared};
+  GradientReader<T, kGeneral, kSloped, kLean, /*kIsFirst=*/false> reader{params, sweeper, shared};
   float offset[kWidth], projection[kWidth];
 
   const auto set_up = [&] {
@@ -298,8 +320,8 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
   };
 
   const auto write = [&](const Span<T>& span, float (&d)[kWidth], float (&gradient)[kWidth]) {
-    if (params.grad_residual) span.store(params.grad_residual, gradient);
-    if (!params.grad_y) return;
+    if (!kLean && params.grad_residual) span.store(params.grad_residual, gradient);
+    if (!kLean && !params.grad_y) return;
     reader.scale_by_sample(span, gradient);
     if (params.corrects) {
 #pragma unroll
@@ -310,26 +332,39 @@ __global__ void __launch_bounds__(Sweep::kThreads, Sweep::kBlocksPerSm)
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) gradient[i] *= reader.gain[i];
     }
-    if (params.second_share) reader.add_second_share(span, gradient);
+    if (!kLean && params.second_share) reader.add_second_share(span, gradient);
     span.store(params.grad_y, gradient);
   };
 
   reader.run(set_up, write);
 }
 
-bool needs_general(const Backward& backward) {
-  return backward.norm.sample_scale.data || backward.saved == SavedActivation::kPreActivation;
+// Calls `function(T{}, kGeneral, kSloped, kLean)`, the last three as std::bool_constant.
+template <class Function>
+void with_variant(const Backward& backward, bool has_extras, Function function) {
+  const Normalization& norm = backward.norm;
+  const Gaps& gaps = backward.gaps;
+  const bool is_general =
+      norm.sample_scale.data || backward.saved == SavedActivation::kPreActivation;
+  const bool is_lean =
+      !has_extras && is_common(norm.activation) && !(gaps.y | gaps.grad_output | gaps.second_share);
+  with_sweep_variant(backward.sweep, is_general, backward.slopes,
+                     [&](auto element, auto general, auto sloped) {
+                       if constexpr (!general()) {
+                         if (is_lean) return function(element, general, sloped, std::true_type{});
+                       }
+                       function(element, general, sloped, std::false_type{});
+                     });
 }
 
 }  // namespace
 
 void launch_sums(const Stream& stream, const Backward& backward) {
-  with_sweep_variant(backward.sweep, needs_general(backward), backward.slopes,
-                     [&](auto element, auto general, auto sloped) {
-                       launch_sweep<sums_kernel<decltype(element), general(), sloped()>>(
-                           stream, backward.sweep, shared_bytes(backward),
-                           BackwardPass{backward, false});
-                     });
+  const bool has_extras = backward.grad_residual && backward.saved != SavedActivation::kMask;
+  with_variant(backward, has_extras, [&](auto element, auto general, auto sloped, auto lean) {
+    launch_sweep<sums_kernel<decltype(element), general(), sloped(), lean()>>(
+        stream, backward.sweep, shared_bytes(backward), BackwardPass{backward, false});
+  });
   const int partials = backward.sweep.partials(), channels = backward.sweep.channels.value;
   if (partials > 1) launch_merge_sums(stream, backward, partials);
   if (!backward.grad_slopes.data) return;
@@ -357,11 +392,12 @@ void launch_gradient(const Stream& stream, const Backward& backward) {
   const bool derives_from_y =
       backward.saved == SavedActivation::kNone && backward.norm.activation != Activation::kNone;
   if (!pass.corrects && !derives_from_y) pass.y = nullptr;
-  with_sweep_variant(backward.sweep, needs_general(backward), backward.slopes,
-                     [&](auto element, auto general, auto sloped) {
-                       launch_sweep<gradient_kernel<decltype(element), general(), sloped()>>(
-                           stream, backward.sweep, shared_bytes(backward), pass);
-                     });
+  const bool has_extras = backward.second_share || backward.grad_residual || !backward.grad_y ||
+                          backward.saved == SavedActivation::kMask;
+  with_variant(backward, has_extras, [&](auto element, auto general, auto sloped, auto lean) {
+    launch_sweep<gradient_kernel<decltype(element), general(), sloped(), lean()>>(
+        stream, backward.sweep, shared_bytes(backward), pass);
+  });
 }
 
 }  // namespace fcb
