@@ -8,7 +8,7 @@
 namespace fcb {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kInFlight = 4;
 
 struct Reducing {
   WgradPartials partials;
@@ -31,11 +31,17 @@ __global__ void __launch_bounds__(kThreads)
 
   wait_for_previous_kernel();
   float4 sum = {};
-#pragma unroll 4
-  for (int i = threadIdx.x / lanes; i < (own < values ? partials.count : 0); i += teams) {
-    const auto term = *reinterpret_cast<const float4*>(terms + i * floats +
-                                                       (i & partials.stack - 1) * depth.value);
-    sum = sum + term;
+#pragma unroll 1
+  for (int next = threadIdx.x / lanes; next < (own < values ? partials.count : 0);
+       next += kInFlight * teams) {
+    float4 loaded[kInFlight] = {};
+#pragma unroll
+    for (int k = 0, i = next; k < kInFlight; ++k, i += teams) {
+      const float* const term = terms + i * floats + (i & partials.stack - 1) * depth.value;
+      if (i < partials.count) loaded[k] = *reinterpret_cast<const float4*>(term);
+    }
+#pragma unroll
+    for (const float4& term : loaded) sum = sum + term;
   }
   sums[threadIdx.x] = sum;
   __syncthreads();

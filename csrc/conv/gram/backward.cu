@@ -55,9 +55,11 @@ __device__ __forceinline__ bool needs_two_parts(const FilterSums& sums, float co
          fabsf(covariance) > sums.gradient_size * rsqrtf(sums.uncancelled);
 }
 
-// One block an output channel. With more registers, a wide layer's would take many waves.
-template <class T>
-__global__ void __launch_bounds__(kAlgebraThreads, kIsBlackwell ? 3 : 5)
+// One block an output channel.
+template <class T, bool kManyRows>
+__global__ void __launch_bounds__(kAlgebraThreads, !kManyRows     ? 1
+                                                   : kIsBlackwell ? 3
+                                                                  : 5)
     gram_wgrad_kernel(const __grid_constant__ GramAlgebra algebra,
                       const __grid_constant__ DenseWgrad wgrad, const float* partials, const T* g,
                       const __grid_constant__ Backward backward, const Tensor1d grad_weight,
@@ -79,7 +81,7 @@ __global__ void __launch_bounds__(kAlgebraThreads, kIsBlackwell ? 3 : 5)
     prefetch(algebra.input_mean + j), prefetch(algebra.input_deviation + j);
     prefetch(algebra.input_unit + j);
   }
-  add_up_row<6>(wgrad, partials, channel, row);
+  add_up_row<kManyRows>(wgrad, partials, channel, row);
 
   const float sum = row[algebra.in_channels + DenseWgrad::kSumColumn];
   FilterSums sums{};
@@ -277,9 +279,11 @@ void launch_gram_wgrad(const Stream& stream, const GramAlgebra& algebra, const D
                        const Tensor1d& grad_weight, GramCoefficients* coefficients) {
   with_type(algebra.dtype, [&](auto element) {
     using T = decltype(element);
-    launch<gram_wgrad_kernel<T>>(stream, algebra.out_channels, kAlgebraThreads,
-                                 wgrad.pitch() * sizeof(float), algebra, wgrad, partials,
-                                 static_cast<const T*>(g), backward, grad_weight, coefficients);
+    with_flag(algebra.out_channels > 128, [&](auto has_many_rows) {
+      launch<gram_wgrad_kernel<T, has_many_rows()>>(
+          stream, algebra.out_channels, kAlgebraThreads, wgrad.pitch() * sizeof(float), algebra,
+          wgrad, partials, static_cast<const T*>(g), backward, grad_weight, coefficients);
+    });
   });
 }
 

@@ -8,13 +8,13 @@ namespace {
 // One block a row. With p the pivots, it leaves (X - p)^T X / M and, in the sum's column, mu - p.
 // So S[i][j] = covariance[i][j] - (mu - p)[i] mu[j], in which little cancels. Each
 // row is divided by its unit.
-template <int kInFlight>
+template <bool kManyRows>
 __global__ void __launch_bounds__(kAlgebraThreads)
     covariance_kernel(const __grid_constant__ DenseWgrad wgrad, const float* partials,
                       float* covariance, const __grid_constant__ GramAlgebra algebra) {
   extern __shared__ float sums[];
   wait_for_previous_kernel();
-  add_up_row<kInFlight>(wgrad, partials, blockIdx.x, sums);
+  add_up_row<kManyRows>(wgrad, partials, blockIdx.x, sums);
   const float count = wgrad.left.pixels();
   for (int column = threadIdx.x; column < wgrad.pitch(); column += kAlgebraThreads) {
     covariance[blockIdx.x * wgrad.pitch() + column] = sums[column] / count;
@@ -115,11 +115,10 @@ __global__ void __launch_bounds__(SmallProduct::kThreads, 2)
 
 void launch_gram_moments(const Stream& stream, const GramAlgebra& algebra, const DenseWgrad& wgrad,
                          const float* partials, float* covariance, Moments* moments) {
-  // Many rows have few partials each, and need the registers for more blocks.
   with_flag(algebra.in_channels > 256, [&](auto has_many_rows) {
-    launch<covariance_kernel<has_many_rows() ? 6 : 20>>(
-        stream, algebra.in_channels, kAlgebraThreads, wgrad.pitch() * sizeof(float), wgrad,
-        partials, covariance, algebra);
+    launch<covariance_kernel<has_many_rows()>>(stream, algebra.in_channels, kAlgebraThreads,
+                                               wgrad.pitch() * sizeof(float), wgrad, partials,
+                                               covariance, algebra);
   });
   const dim3 tiles(algebra.column_tiles(), ceil_div(algebra.out_channels, SmallProduct::kRows));
   with_type(algebra.dtype, [&](auto element) {

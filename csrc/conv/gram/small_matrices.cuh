@@ -11,10 +11,12 @@ namespace fcb {
 constexpr int kAlgebraThreads = 256;
 
 // Adds one row of the partials over the splits, in float64 and in a fixed order, into `sums`, which
-// is pitch() floats of shared memory. Run by the whole block, and ends with its barrier.
-template <int kInFlight>
+// is pitch() floats of shared memory. Run by the whole block, and ends with its barrier. Many rows
+// have few partials each, and need the registers for more blocks.
+template <bool kManyRows>
 __device__ __forceinline__ void add_up_row(const DenseWgrad& wgrad, const float* partials, int row,
                                            float* sums) {
+  constexpr int kInFlight = kManyRows ? 6 : 20;
   __shared__ double parts[4][kAlgebraThreads];
   const int vectors = wgrad.pitch() / 4, width = min(vectors, kAlgebraThreads);
   const int teams = kAlgebraThreads / width, team = threadIdx.x / width;
