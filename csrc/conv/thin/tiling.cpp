@@ -190,9 +190,14 @@ void try_tile_rows(const LayerFacts& layer, const DeviceFacts& device, ThinConv 
                    std::optional<ThinChoice>& best) {
   // Pooled tiles have pairs of rows, and the first also a row of the window before.
   const int step = conv.rows_per_output(), least = step == 1 ? 1 : 4;
+  // A cast's loads go through the L1 cache, which has what shared memory leaves.
+  constexpr int kMostBytesWithCast = 195 << 10;
+  const int most_bytes = conv.casts_input && !pools(conv.pass)
+                             ? std::min(device.shared_bytes, kMostBytesWithCast)
+                             : device.shared_bytes;
   for (int rows = least; rows < least + step * conv.tiling.height.value; rows += step) {
     size_tile(layer.dtype, rows, conv.tiling);
-    if (conv.tiling.shared_bytes() > device.shared_bytes) break;
+    if (conv.tiling.shared_bytes() > most_bytes) break;
     const double cycles = thin_cycles(layer, device, conv);
     if (!best || cycles < best->cycles) best = {conv, cycles};
   }
