@@ -4,6 +4,7 @@
 #include "conv/dense/epilogue.cuh"
 #include "conv/dense/loops.cuh"
 #include "conv/depthwise/loop.cuh"
+#include "conv/depthwise/projection.cuh"
 #include "conv/grouped/loop.cuh"
 #include "conv/resident/loop.cuh"
 #include "conv/thin/loop.cuh"
@@ -165,16 +166,13 @@ void launch_dense_eval(const Stream& stream, const DenseConv& conv, const Normal
 namespace depthwise {
 namespace {
 
-template <class T, int kSize, int kStride, DepthwiseInput kInput>
-__global__ void __launch_bounds__(kFpropThreads<kSize, kStride, kInput>, 1)
-    depthwise_eval_kernel(const __grid_constant__ DepthwiseConv conv,
-                          const __grid_constant__ Normalization norm) {
-  FpropLoop<T, kSize, kStride, kInput> loop(conv);
-  loop.start();
-  const int channel = min(loop.place().channel(), conv.shape.out_channels - 2);
+template <class T>
+__device__ __forceinline__ auto eval_epilogue(const DepthwiseConv& conv, const Normalization& norm,
+                                              const Place& place) {
+  const int channel = min(place.channel(), conv.shape.out_channels - 2);
   const Affine affine[2] = {channel_affine(norm, channel), channel_affine(norm, channel + 1)};
 
-  loop.run([&](int sample, const float2(&y)[kRun], uint32_t (&words)[kRun]) {
+  return [&norm, affine](int sample, const float2(&y)[kRun], uint32_t (&words)[kRun]) {
     float z[2 * kRun];
 #pragma unroll
     for (int i = 0; i < 2 * kRun; ++i) {
@@ -188,7 +186,28 @@ __global__ void __launch_bounds__(kFpropThreads<kSize, kStride, kInput>, 1)
     activate(norm, z);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) words[i] = pack_pair<T>(z[2 * i], z[2 * i + 1]);
-  });
+  };
+}
+
+template <class T, int kSize, int kStride, DepthwiseInput kInput>
+__global__ void __launch_bounds__(kFpropThreads<kSize, kStride, kInput>, 1)
+    depthwise_eval_kernel(const __grid_constant__ DepthwiseConv conv,
+                          const __grid_constant__ Normalization norm) {
+  FpropLoop<T, kSize, kStride, kInput> loop(conv);
+  loop.start();
+  loop.run(eval_epilogue<T>(conv, norm, loop.place()));
+}
+
+template <class T, int kStride>
+__global__ void __launch_bounds__(kFpropThreads<3, kStride, DepthwiseInput::kWritten>, 1)
+    depthwise_projecting_kernel(const __grid_constant__ DepthwiseConv conv,
+                                const __grid_constant__ Normalization norm,
+                                const __grid_constant__ DepthwiseProjection projection) {
+  FpropLoop<T, 3, kStride, DepthwiseInput::kWritten> loop(conv);
+  Projector<T> projector(conv, projection, loop.place(), loop.mask());
+  loop.start();
+  projector.load_layer();
+  loop.run(eval_epilogue<T>(conv, norm, loop.place()), projector);
 }
 
 }  // namespace
@@ -202,6 +221,17 @@ void launch_depthwise_eval(const Stream& stream, const DepthwiseConv& conv,
         launch_tiled<depthwise_eval_kernel<decltype(element), size(), stride(), input()>>(
             stream, conv.fprop, conv, norm);
       });
+}
+
+void launch_depthwise_projecting(const Stream& stream, const DepthwiseConv& conv,
+                                 const Normalization& norm, const DepthwiseProjection& projection) {
+  using namespace depthwise;
+  with_16_bit_type(conv.dtype, [&](auto element) {
+    with_flag(conv.filter().stride == 1, [&](auto dense) {
+      launch_tiled<depthwise_projecting_kernel<decltype(element), dense() ? 1 : 2>>(
+          stream, conv.fprop, conv, norm, projection);
+    });
+  });
 }
 
 // ---- Grouped ----

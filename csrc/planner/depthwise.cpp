@@ -1,5 +1,6 @@
 // The routes on the depthwise family: folded and stored.
 #include "conv/depthwise/tiling.h"
+#include "planner/pointwise.h"
 #include "planner/routes.h"
 
 namespace fcb {
@@ -160,15 +161,62 @@ std::optional<LayerDraft> draft_expanding(const LayerSite& site, const Depthwise
              {conv.output},
              [=, norm = draft.norm](const Frame& frame) {
                DepthwiseConv placed = conv.at(frame);
-               placed.expansion.weight = frame.at(weight);
-               placed.expansion.norm = expansion.norm.at(frame);
+               placed.expansion.filters.weight = frame.at(weight);
+               placed.expansion.filters.norm = expansion.norm.at(frame);
                launch_depthwise_eval(frame.stream, placed, norm.at(frame));
              },
              {{"sectors", tiling.sectors}, {"runs", tiling.runs}, {"strips", tiling.strips}}});
   return draft;
 }
 
+void offer_projection(LayerDraft& draft, const DepthwiseOperands& conv, double cycles) {
+  const auto step_for = [conv, norm = draft.norm, device = draft.device()](
+                            const PointwiseOperands& reader) -> std::optional<Step> {
+    const auto planned =
+        plan_projecting(conv.conv, reader.layer.out_channels, reader.norm.activation, device);
+    if (!planned) return std::nullopt;
+    const DepthwiseOperands own{planned->conv.conv, conv.input, conv.weight, kAbsent};
+    const DepthwiseTiling& tiling = own.conv.fprop;
+    Step step{
+        "eval_with_depthwise",
+        planned->cycles,
+        norm.buffers() + reader.norm.buffers() +
+            Buffers{own.input, own.weight, reader.weight, reader.residual},
+        {reader.output},
+        [=, laid_out = planned->conv.projection](const Frame& frame) {
+          DepthwiseProjection placed = laid_out;
+          placed.filters.weight = frame.at(reader.weight),
+          placed.filters.norm = reader.norm.at(frame);
+          placed.residual = frame.at(reader.residual), placed.output = frame.at(reader.output);
+          placed.adds_last = reader.layer.adds_last;
+          launch_depthwise_projecting(frame.stream, own.at(frame), norm.at(frame), placed);
+        },
+        {{"runs", tiling.runs}, {"strips", tiling.strips}, {"shared_bytes", tiling.shared_bytes}}};
+    step.in_place = {reader.residual, reader.output};
+    return step;
+  };
+  draft.projection = {step_for, cycles};
+}
+
 }  // namespace
+
+void offer_projected_route(const LayerSite& site, Offers& offers) {
+  const LayerFacts& facts = site.facts;
+  const Draft* const writer = site.outline.writers[site.layer.input];
+  if (!writer || !writer->projection || facts.needs_grad || !is_pointwise(facts) ||
+      dense_folding_obstacle(facts) || !offers.wants(Route::kFolded, nullptr))
+    return;
+  LayerDraft draft(site, "depthwise", kFoldsReason);
+  const PointwiseOperands layer = pointwise_operands(draft);
+  if (!layer.layer.patches.is_matrix ||
+      !draft.own_writer(site.layer.input, draft.layout(draft.input)))
+    return;
+  auto step = writer->projection->step_for(layer);
+  if (!step) return;
+  draft.add(kForward, std::move(*step));
+  draft.saved_cycles += writer->projection->saved_cycles;
+  offers.offer(Route::kFolded, std::move(draft));
+}
 
 bool depthwise_forms_gradient(const LayerFacts& facts) {
   return !facts.activates_residual() && !facts.has_slopes &&
@@ -203,6 +251,7 @@ void offer_depthwise_routes(const LayerSite& site, Offers& offers) {
                          },
                          {{"shared_bytes", conv.conv.fprop.shared_bytes}}});
     if (draft.needs_grad()) add_backward(draft, {conv}, 2 * depthwise.cycles);
+    if (!draft.needs_grad()) offer_projection(draft, conv, depthwise.cycles);
     offers.offer(Route::kFolded, std::move(draft));
     if (auto other = draft_expanding(site, depthwise.conv))
       offers.offer(Route::kFolded, std::move(*other));

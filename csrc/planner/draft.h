@@ -87,6 +87,7 @@ class Draft {
   std::optional<PreActivation> pre_activation;
   std::optional<Shortcut> shortcut;
   std::optional<Expansion> expansion;
+  std::optional<Projection> projection;
   std::optional<Leader> leader;
   std::optional<Pooling> pooling;
   std::optional<Winners> winners;

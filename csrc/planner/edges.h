@@ -34,6 +34,13 @@ struct Expansion {
   double saved_cycles;
 };
 
+// Forward, with no backward: the value need not be written. If its only reader is a plain matrix
+// product, `step_for` may have a step that computes both.
+struct Projection {
+  std::function<std::optional<Step>(const PointwiseOperands&)> step_for;
+  double saved_cycles;
+};
+
 // Forward: the value is a 1x1 layer, perhaps with a shortcut, which is the second of the `layers`.
 // Its first reader may compute and write it, and any mask, on its way: Draft::finished.
 struct Leader {
@@ -86,6 +93,7 @@ struct Product {
   int32_t channels;
   double saved_cycles;
   StepForPartials with;
+  std::optional<NormOperands> pending;  // Then the factor is the y that this finishes.
 };
 
 // Backward: the kernel that completes the value's gradient begins the writer's backward. It applies

@@ -43,6 +43,9 @@ void offer_grouped_routes(const LayerSite& site, Offers& offers);
 void offer_gram_route(const LayerSite& site, Offers& offers);
 void offer_library_route(const LayerSite& site, Offers& offers);
 
+// planner/depthwise.cpp: a 1x1 layer as its input's Projection. Behind dense_obstacle.
+void offer_projected_route(const LayerSite& site, Offers& offers);
+
 // planner/library.cpp: dgrad and wgrad by cuDNN, where they are wanted, or either alone.
 void add_library_gradients(LayerDraft& draft, BufferId grad_y);
 void add_library_wgrad(LayerDraft& draft, BufferId grad_y);

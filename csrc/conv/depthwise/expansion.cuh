@@ -5,20 +5,16 @@
 // Their padding is zero from the start, and never written.
 //
 //   shared memory:  stages | expanded rows | weights | means, gains, shifts
-//
-// A sector's weights stand in the order that leaves each lane with 4 adjacent channels of a pixel.
 #pragma once
 
-#include "common/mma.cuh"
-#include "conv/depthwise/tile.cuh"
+#include "conv/depthwise/pointwise.cuh"
 #include "functors/activation.cuh"
-#include "functors/normalize.cuh"
 
 namespace fcb::depthwise {
 
 template <class T, int kStride>
 class ExpandedRows {
-  static constexpr int kPixels = DepthwiseExpansion::kTilePixels;
+  static constexpr int kPixels = PointwiseFilters::kTilePixels;
   static constexpr int kChannels = Tiling::kSectorChannels;
 
  public:
@@ -35,44 +31,23 @@ class ExpandedRows {
                     place.pair * kPairBytes)) {}
 
   // Run by the whole block, before all else.
-  __device__ void clear() const {
-    for (int offset = threadIdx.x * kVectorBytes; offset < of_.affines_offset;
-         offset += blockDim.x * kVectorBytes) {
-      clear_shared_vector(start() + offset);
-    }
-    __syncthreads();
-  }
+  __device__ void clear() const { clear_shared(0, of_.filters.affines_offset); }
 
   // They are ready after the next barrier.
   __device__ void load_layer() const {
-    const int channels = tiling_.sectors * kChannels, first = blockIdx.x * channels;
-    const int vectors = of_.vectors.value;
-    for (int index = threadIdx.x; index < channels * vectors; index += blockDim.x) {
-      const int row = of_.vectors.divide(index), vector = index - row * vectors;
-      const int channel = first + (row & ~15) + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2;
-      if (channel >= conv_.shape.out_channels) continue;
-      reinterpret_cast<uint4*>(shared_memory() + of_.weights_offset +
-                               row * of_.narrow_pitch)[vector] =
-          static_cast<const uint4*>(of_.weight)[int64_t{channel} * vectors + vector];
-    }
-    float* const table = reinterpret_cast<float*>(shared_memory() + of_.affines_offset);
-    for (int index = threadIdx.x; index < channels; index += blockDim.x) {
-      const Affine affine =
-          channel_affine(of_.norm, min(first + index, conv_.shape.out_channels - 1));
-      float* const own = table + index / 4 * 12 + index % 4;
-      own[0] = -affine.mean, own[4] = affine.gain, own[8] = affine.shift;
-    }
+    const int channels = tiling_.sectors * kChannels;
+    load_filters(of_.filters, blockIdx.x * channels, channels, conv_.shape.out_channels);
   }
 
   // `row` counts through all samples. It goes `offset` bytes into shared memory.
   __device__ __forceinline__ void copy(const void* tensor, int row, int offset) const {
-    const int vectors = of_.vectors.value;
+    const int vectors = of_.filters.vectors.value;
     const uint4* const source = static_cast<const uint4*>(tensor) +
                                 (int64_t{row} * conv_.shape.in_width + first_) * vectors;
 #pragma unroll 1
     for (int index = fresh_thread_index(); index < count_ * vectors; index += blockDim.x) {
-      const int pixel = of_.vectors.divide(index);
-      copy_vector_async(shared_memory() + offset + pixel * of_.narrow_pitch +
+      const int pixel = of_.filters.vectors.divide(index);
+      copy_vector_async(shared_memory() + offset + pixel * of_.filters.pitch +
                             (index - pixel * vectors) * kVectorBytes,
                         source + index);
     }
@@ -80,7 +55,7 @@ class ExpandedRows {
 
   // Expands the stage's rows [first, last). Run by the whole block, and ends with its barrier.
   __device__ __forceinline__ void expand(int stage, int first, int last) const {
-    with_activation(of_.norm, [&](auto activation) {
+    with_activation(of_.filters.norm, [&](auto activation) {
       const int thread = fresh_thread_index(), warp = uniform(thread / 32);
       const int part = of_.sectors.divide(warp);
       if (part >= of_.parts) return;
@@ -109,41 +84,25 @@ class ExpandedRows {
   template <class Function>
   __device__ __forceinline__ void expand_sector(Function activation, int stage, int first, int last,
                                                 int sector, int part, int lane) const {
-    const auto* const table =
-        reinterpret_cast<const float4*>(shared_memory() + of_.affines_offset) +
-        3 * (4 * sector + lane % 4);
-    const float4 center = table[0], gain = table[1], shift = table[2];
-    const uint32_t weights = start() + of_.weights_offset + lane / 8 % 2 * kVectorBytes +
-                             (sector * kChannels + lane / 16 * 8 + lane % 8) * of_.narrow_pitch;
+    const SectorFilters<T> filters(of_.filters, sector, lane);
     const int first_pixel = part * kPixels, step = of_.parts * kPixels;
 #pragma unroll 1
     for (int row = first; row < last; ++row) {
       uint32_t source = start() + stage + row * tiling_.in_row_bytes + lane / 16 * kVectorBytes +
-                        (first_pixel + lane % 16) * of_.narrow_pitch;
+                        (first_pixel + lane % 16) * of_.filters.pitch;
       uint32_t target = start() + of_.rows_offset + row * of_.row_bytes + sector * kSectorBytes +
                         (indent_ + first_pixel + lane / 4) * of_.pitch + lane % 4 * 8;
 #pragma unroll 1
       for (int left = count_ - first_pixel; left > 0; left -= step) {
-        float4 d[2] = {center, center};  // y - mean, of pixels lane / 4 and 8 further.
-        int depth = 0;
-#pragma unroll 1
-        do {
-          const uint4 x = load_shared_matrices(source + depth);
-          const uint4 w = load_shared_matrices(weights + depth);
-          MmaSync<T>::fma(d[0].x, d[0].y, d[1].x, d[1].y, x.x, x.y, x.z, x.w, w.x, w.y, d[0].x,
-                          d[0].y, d[1].x, d[1].y);
-          MmaSync<T>::fma(d[0].z, d[0].w, d[1].z, d[1].w, x.x, x.y, x.z, x.w, w.z, w.w, d[0].z,
-                          d[0].w, d[1].z, d[1].w);
-        } while ((depth += 2 * kVectorBytes) < of_.vectors.value * kVectorBytes);
+        float4 z[2];
+        filters.apply(source, z);
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          const uint2 words = {pack_activated<T>(activation, fmaf(d[i].x, gain.x, shift.x),
-                                                 fmaf(d[i].y, gain.y, shift.y)),
-                               pack_activated<T>(activation, fmaf(d[i].z, gain.z, shift.z),
-                                                 fmaf(d[i].w, gain.w, shift.w))};
+          const uint2 words = {pack_activated<T>(activation, z[i].x, z[i].y),
+                               pack_activated<T>(activation, z[i].z, z[i].w)};
           store_shared_words_if(lane / 4 + 8 * i < left, target + 8 * i * of_.pitch, words);
         }
-        source += step * of_.narrow_pitch, target += step * of_.pitch;
+        source += step * of_.filters.pitch, target += step * of_.pitch;
       }
     }
   }

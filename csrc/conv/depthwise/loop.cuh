@@ -59,9 +59,16 @@ class FpropLoop {
   // `epilogue(sample, y, words)` turns a run of y into the words to write.
   template <class Epilogue>
   __device__ __forceinline__ void run(Epilogue epilogue) {
+    run(epilogue, writer_);
+  }
+
+  // The writer gets `flush()` after each of the block's barriers.
+  template <class Epilogue, class Writer>
+  __device__ __forceinline__ void run(Epilogue epilogue, Writer& writer) {
     float2 sums[kHalo + 1][kRun] = {};  // sums[j] is j rows below the one that the step completes.
 
     const auto consume = [&](const Step& step) {
+      writer.flush();
       const int out_row = step.index - lead_;
       if constexpr (kExpands) {
         input_.expand(step.stage, max(-in_row(step), 0),
@@ -102,18 +109,16 @@ class FpropLoop {
       if (out_row < 0 || step.turn < 0) return;
       uint32_t words[kRun];
       epilogue(step.sample, sums[0], words);
-      writer_.write(step.sample * shape_.out_height + out_row, words);
+      writer.write(step.sample * shape_.out_height + out_row, words);
     };
     walk_.finish([&](const Step& step) { fetch(step); }, consume);
+    writer.flush();
   }
 
  private:
   __device__ static constexpr DepthwiseFilter filter() { return {kSize, kStride}; }
 
-  __device__ Columns strip() const {
-    const int first = blockIdx.y * tiling_.strip_width;
-    return {first, min(first + tiling_.strip_width, shape_.out_width)};
-  }
+  __device__ Columns strip() const { return own_strip(conv_); }
 
   // The input column under the strip's first tap.
   __device__ int origin() const { return strip().first * kStride - shape_.padding_width; }

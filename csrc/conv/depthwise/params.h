@@ -75,20 +75,37 @@ struct DepthwiseFilter {
   FCB_HOST_DEVICE constexpr int backward_threads() const { return size == 3 ? 384 : 256; }
 };
 
-// A 1x1 layer that fprop computes for itself. conv/depthwise/expansion.cuh has the layout.
-struct DepthwiseExpansion {
+// Of a 1x1 layer that fprop computes too. conv/depthwise/pointwise.cuh multiplies by them.
+struct PointwiseFilters {
   static constexpr int kTilePixels = 16;
 
   Divisor vectors;  // Of a pixel of the layer's input.
-  Divisor sectors;
-  int32_t parts;  // So many warps share a sector's pixels.
-
-  // In shared memory. A pitch is the bytes of a pixel: of the layer's input, and of its output.
-  int32_t narrow_pitch, pitch, row_bytes;
-  int32_t rows_offset, weights_offset, affines_offset;
+  int32_t pitch;    // The bytes of such a pixel, or of a filter, in shared memory.
+  int32_t weights_offset, affines_offset;
 
   const void* weight;
   Normalization norm;
+};
+
+// The layer that makes the input. conv/depthwise/expansion.cuh has the layout.
+struct DepthwiseExpansion {
+  PointwiseFilters filters;
+  Divisor sectors;
+  int32_t parts;                          // So many warps share a sector's pixels.
+  int32_t pitch, row_bytes, rows_offset;  // Of its output, in shared memory.
+};
+
+// The layer that reads the output, with no smooth activation. conv/depthwise/projection.cuh has the
+// layout.
+struct DepthwiseProjection {
+  PointwiseFilters filters;
+  int32_t out_channels;
+  Divisor sectors;                 // Of those.
+  int32_t row_bytes, rows_offset;  // Of its input, in shared memory.
+
+  const void* residual;
+  bool adds_last;  // The residual comes after the activation.
+  void* output;
 };
 
 // conv/depthwise/prologue.cuh. It needs backward to follow.
@@ -126,6 +143,10 @@ struct DepthwiseConv {
 // conv_eval.cu: output = activation(scale * batch_norm(y)).
 void launch_depthwise_eval(const Stream& stream, const DepthwiseConv& conv,
                            const Normalization& norm);
+
+// conv_eval.cu: the same for a 3x3 filter on a written input, but only the projection is written.
+void launch_depthwise_projecting(const Stream& stream, const DepthwiseConv& conv,
+                                 const Normalization& norm, const DepthwiseProjection& projection);
 
 // conv_store.cu: writes y, and unless `partials` is null, its moments as
 // [conv.partials()][channels].

@@ -70,6 +70,13 @@ __device__ __forceinline__ void store_shared_words_if(bool wanted, uint32_t addr
       : "memory");
 }
 
+__device__ __forceinline__ void store_words_if(bool wanted, void* global, uint2 words) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.u32 [%0], {%1, %2};}" ::"l"(global),
+      "r"(words.x), "r"(words.y), "r"(static_cast<uint32_t>(wanted))
+      : "memory");
+}
+
 // The rest take effect where `mask` has bit number `bit`. They are predicated: the compiler would
 // branch or select, and these loops have no issue slots to spare.
 
@@ -86,6 +93,15 @@ __device__ __forceinline__ void store_word_if(uint32_t mask, int bit, void* glob
   asm volatile(
       "{.reg .pred p; .reg .b32 t; and.b32 t, %2, %3; setp.ne.u32 p, t, 0;\n"
       "@p st.global.u32 [%0], %1;}" ::"l"(global),
+      "r"(word), "r"(mask), "r"(1u << bit)
+      : "memory");
+}
+
+__device__ __forceinline__ void store_shared_word_if(uint32_t mask, int bit, uint32_t address,
+                                                     uint32_t word) {
+  asm volatile(
+      "{.reg .pred p; .reg .b32 t; and.b32 t, %2, %3; setp.ne.u32 p, t, 0;\n"
+      "@p st.shared.u32 [%0], %1;}" ::"r"(address),
       "r"(word), "r"(mask), "r"(1u << bit)
       : "memory");
 }

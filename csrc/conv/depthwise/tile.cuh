@@ -31,6 +31,14 @@ __device__ __forceinline__ char* shared_memory() {
   return reinterpret_cast<char*>(memory);
 }
 
+// Run by the whole block.
+__device__ __forceinline__ void clear_shared(int first, int end) {
+  for (int offset = first + threadIdx.x * kVectorBytes; offset < end;
+       offset += blockDim.x * kVectorBytes)
+    clear_shared_vector(shared_address(shared_memory()) + offset);
+  __syncthreads();
+}
+
 // A thread's place in its block.
 struct Place {
   int pairs, runs;  // Of the block.
@@ -69,6 +77,12 @@ struct Columns {
     return bits;
   }
 };
+
+// The block's columns of fprop's output.
+__device__ __forceinline__ Columns own_strip(const DepthwiseConv& conv) {
+  const int first = blockIdx.y * conv.fprop.strip_width;
+  return {first, min(first + conv.fprop.strip_width, conv.shape.out_width)};
+}
 
 template <class T, int kSize>
 __device__ __forceinline__ void load_weights(const DepthwiseConv& conv, const Place& place,
@@ -179,6 +193,7 @@ class RunWriter {
         mask_(pinned(place.channel() < channels ? columns.mask(first, kCount) : 0)) {}
 
   __device__ uint32_t mask() const { return mask_; }
+  __device__ void flush() const {}
 
   // `row` counts through all samples.
   __device__ __forceinline__ void write(int row, const uint32_t (&words)[kCount]) const {

@@ -10,7 +10,7 @@ namespace fcb {
 namespace {
 
 using Tiling = DepthwiseTiling;
-constexpr int kRun = Tiling::kRun;
+constexpr int kRun = Tiling::kRun, kTilePixels = PointwiseFilters::kTilePixels;
 constexpr int kWarpThreads = 32;
 constexpr int kMaxBlocksPerSm = 16;
 constexpr int kSharedGranule = 128;
@@ -24,8 +24,9 @@ struct Task {
   DeviceFacts device;
   bool backward;
   DepthwiseInput input = DepthwiseInput::kWritten;
-  // With an expansion: its input's channels, and the work on a tile once it is multiplied.
-  int narrow_channels = 0, tile_instructions = 0;
+  int narrow_channels = 0;    // Of an expansion's input.
+  int tile_instructions = 0;  // On a 1x1 layer's tile, once it is multiplied.
+  int projected_channels = 0;
 
   int max_threads() const {
     return backward ? filter.backward_threads() : filter.fprop_threads(input);
@@ -62,29 +63,49 @@ int warps(const Tiling& tiling) { return ceil_div(tiling.threads(), kWarpThreads
 // Of a strip's row.
 int expanded_tiles(const Task& task, const Tiling& tiling) {
   const int columns = std::min(task.filter.span(tiling.strip_width), task.shape.in_width);
-  return ceil_div(columns, DepthwiseExpansion::kTilePixels);
+  return ceil_div(columns, kTilePixels);
 }
 
-// The odd pitches spread ldmatrix's rows, and a half warp's stores, over the banks.
+// The odd pitch spreads ldmatrix's rows over the banks.
+PointwiseFilters filters_over(int channels) {
+  return {Divisor(channels / 8), (round_up(channels / 8, 2) + 1) * kVectorBytes};
+}
+
+// So many sectors of them, from that offset on. Returns their end.
+int place(PointwiseFilters& filters, int sectors, int offset) {
+  const int count = sectors * Tiling::kSectorChannels;
+  filters.weights_offset = offset, filters.affines_offset = offset + count * filters.pitch;
+  return filters.affines_offset + 3 * count * sizeof(float);
+}
+
+// The odd pitch spreads a half warp's stores over the banks.
 DepthwiseExpansion lay_out_expansion(const Task& task, Tiling& tiling) {
   const DepthwiseFilter& filter = task.filter;
   cut_strips(task.shape.out_width, kRun * tiling.runs, 1, tiling);
   tiling.sample_steps = filter.lead(task.shape.padding_height) + task.shape.out_height;
 
-  const int vectors = task.narrow_channels / 8, channels = tiling.sectors * Tiling::kSectorChannels;
-  DepthwiseExpansion expansion{Divisor(vectors), Divisor(tiling.sectors),
+  DepthwiseExpansion expansion{filters_over(task.narrow_channels), Divisor(tiling.sectors),
                                std::max(warps(tiling) / tiling.sectors, 1)};
-  expansion.narrow_pitch = (round_up(vectors, 2) + 1) * kVectorBytes;
   expansion.pitch = (tiling.sectors | 1) * kSectorBytes;
   expansion.row_bytes = filter.span(kRun * tiling.runs) * expansion.pitch;
-  tiling.in_row_bytes =
-      expanded_tiles(task, tiling) * DepthwiseExpansion::kTilePixels * expansion.narrow_pitch;
+  tiling.in_row_bytes = expanded_tiles(task, tiling) * kTilePixels * expansion.filters.pitch;
   tiling.stage_bytes = filter.stride * tiling.in_row_bytes;
   expansion.rows_offset = tiling.stages * tiling.stage_bytes;
-  expansion.weights_offset = expansion.rows_offset + filter.stride * expansion.row_bytes;
-  expansion.affines_offset = expansion.weights_offset + channels * expansion.narrow_pitch;
-  tiling.shared_bytes = expansion.affines_offset + 3 * channels * sizeof(float);
+  tiling.shared_bytes = place(expansion.filters, tiling.sectors,
+                              expansion.rows_offset + filter.stride * expansion.row_bytes);
   return expansion;
+}
+
+DepthwiseProjection lay_out_projection(const Task& task, Tiling& tiling) {
+  lay_out_fprop(task, tiling);
+  const int sectors = ceil_div(task.projected_channels, Tiling::kSectorChannels);
+  DepthwiseProjection projection{filters_over(task.shape.out_channels), task.projected_channels,
+                                 Divisor(sectors)};
+  projection.row_bytes = round_up(tiling.strip_width, kTilePixels) * projection.filters.pitch;
+  projection.rows_offset = tiling.shared_bytes;
+  tiling.shared_bytes =
+      place(projection.filters, sectors, projection.rows_offset + 2 * projection.row_bytes);
+  return projection;
 }
 
 void lay_out_backward(const Task& task, Tiling& tiling) {
@@ -131,6 +152,9 @@ std::optional<Tiling> lay_out(const Task& task, int sectors, int runs) {
   if (task.narrow_channels) {
     if (tiling.threads() % kWarpThreads != 0) return std::nullopt;
     lay_out_expansion(task, tiling);
+  } else if (task.projected_channels) {
+    if (tiling.channel_tiles > 1 || tiling.threads() < kWarpThreads) return std::nullopt;
+    lay_out_projection(task, tiling);
   } else {
     task.backward ? lay_out_backward(task, tiling) : lay_out_fprop(task, tiling);
   }
@@ -172,6 +196,16 @@ int expansion_instructions(const Task& task, const Tiling& tiling) {
          ceil_div(tiling.sectors, warps(tiling)) * (20 + task.filter.stride * of_row);
 }
 
+// The same for a projection. The block waits for the busiest warp, while others can fill in.
+int projection_instructions(const Task& task, const Tiling& tiling) {
+  if (!task.projected_channels) return 0;
+  const double tiles = ceil_div(tiling.strip_width, kTilePixels) *
+                       ceil_div(task.projected_channels, Tiling::kSectorChannels);
+  const double own =
+      (tiles / warps(tiling) + std::ceil(tiles / (tiling.threads() / kWarpThreads))) / 2;
+  return 20 + own * (task.tile_instructions + 22 * tiling.sectors);
+}
+
 // Cycles that the busiest warp scheduler takes over its instructions.
 double issue_cycles(const Task& task, const Tiling& tiling) {
   constexpr int kSchedulers = 4;
@@ -179,9 +213,10 @@ double issue_cycles(const Task& task, const Tiling& tiling) {
   constexpr double kBarrierCost = 0.03;  // and barriers this share whenever a block doubles.
   const DepthwiseFilter& filter = task.filter;
   const int products = 2 * kRun * filter.taps(), in_pixels = filter.stride * filter.stride;
-  const int row_instructions =
-      task.backward ? 2 * products + 300 + 90 * in_pixels
-                    : products + 120 + 45 * in_pixels + expansion_instructions(task, tiling);
+  const int row_instructions = task.backward ? 2 * products + 300 + 90 * in_pixels
+                                             : products + 120 + 45 * in_pixels +
+                                                   expansion_instructions(task, tiling) +
+                                                   projection_instructions(task, tiling);
   const double rows =
       (tiling.worker_steps + filter.halo()) * (1.0 * task.shape.out_height) / tiling.sample_steps;
   const int64_t blocks = ceil_div<int64_t>(int64_t{tiling.channel_tiles} * tiling.partials(),
@@ -196,8 +231,10 @@ double memory_cycles(const Task& task, const Tiling& tiling) {
   constexpr int kLineChannels = 64;
   const ConvShape32& shape = task.shape;
   const double read = task.narrow_channels ? 1.0 * task.narrow_channels / shape.out_channels : 1;
+  const double written =
+      task.projected_channels ? 1.0 * task.projected_channels / shape.out_channels : 1;
   const double pixels =
-      read * shape.in_height * shape.in_width + 1.0 * shape.out_height * shape.out_width;
+      read * shape.in_height * shape.in_width + written * shape.out_height * shape.out_width;
   const double bytes = pixels * shape.batch * shape.out_channels * 2 * (task.backward ? 2 : 1);
   double cost = 1 + 0.03 / warps(tiling);
   if (tiling.channel_tiles > 1)
@@ -224,6 +261,12 @@ Choice<Tiling> choose_tiling(const Task& task) {
   }
   return {best, least};
 }
+
+// For a kernel that computes a 1x1 layer too.
+int tile_instructions(Activation activation) {
+  return activation <= Activation::kLeakyRelu ? 30 : 80;
+}
+double with_stalls(double cycles) { return 8000 + 1.42 * cycles; }
 
 }  // namespace
 
@@ -258,7 +301,6 @@ DepthwiseConv plan_depthwise(const LayerFacts& layer, DepthwiseInput input,
 std::optional<Choice<DepthwiseConv>> plan_expanding(DepthwiseConv conv, int64_t narrow_channels,
                                                     Activation activation,
                                                     const DeviceFacts& device) {
-  constexpr double kStartCycles = 8000, kStalls = 1.42;
   if (narrow_channels % 8 != 0 || narrow_channels > 256) return std::nullopt;
   const Task task{conv.shape,
                   conv.filter(),
@@ -266,12 +308,26 @@ std::optional<Choice<DepthwiseConv>> plan_expanding(DepthwiseConv conv, int64_t 
                   /*backward=*/false,
                   DepthwiseInput::kNarrow,
                   static_cast<int>(narrow_channels),
-                  activation <= Activation::kLeakyRelu ? 30 : 80};
+                  tile_instructions(activation)};
   const auto [tiling, cycles] = choose_tiling(task);
   if (!std::isfinite(cycles)) return std::nullopt;
   Tiling laid_out = conv.fprop = tiling;
   conv.kind = task.input, conv.expansion = lay_out_expansion(task, laid_out);
-  return {{conv, kStartCycles + kStalls * cycles}};
+  return {{conv, with_stalls(cycles)}};
+}
+
+std::optional<Choice<Projecting>> plan_projecting(DepthwiseConv conv, int64_t out_channels,
+                                                  Activation activation,
+                                                  const DeviceFacts& device) {
+  if (conv.filter().size != 3 || out_channels > 256 || activation > Activation::kLeakyRelu)
+    return std::nullopt;
+  Task task{conv.shape, conv.filter(), device, /*backward=*/false};
+  task.tile_instructions = 50 + tile_instructions(activation),
+  task.projected_channels = out_channels;
+  const auto [tiling, cycles] = choose_tiling(task);
+  if (!std::isfinite(cycles)) return std::nullopt;
+  Tiling laid_out = conv.fprop = tiling;
+  return {{{conv, lay_out_projection(task, laid_out)}, with_stalls(cycles)}};
 }
 
 std::optional<Choice<DirectDepthwise>> plan_direct_depthwise(const LayerFacts& layer, bool is_dgrad,

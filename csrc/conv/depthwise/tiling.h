@@ -22,6 +22,15 @@ std::optional<Choice<DepthwiseConv>> plan_expanding(DepthwiseConv conv, int64_t 
                                                     Activation activation,
                                                     const DeviceFacts& device);
 
+struct Projecting {
+  DepthwiseConv conv;
+  DepthwiseProjection projection;
+};
+
+// The same fprop with the 1x1 layer that reads it, if it can compute that.
+std::optional<Choice<Projecting>> plan_projecting(DepthwiseConv conv, int64_t out_channels,
+                                                  Activation activation, const DeviceFacts& device);
+
 // Empty unless the convolution is depthwise, float32 and channels_last.
 std::optional<Choice<DirectDepthwise>> plan_direct_depthwise(const LayerFacts& layer, bool is_dgrad,
                                                              const DeviceFacts& device);
