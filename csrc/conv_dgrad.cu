@@ -152,7 +152,7 @@ void launch_dense_dgrad(const Stream& stream, const DenseConv& conv,
   DenseParams params{conv,
                      {epilogue.y ? epilogue.y : epilogue.addend, epilogue.gap, epilogue.subsampling,
                       epilogue.mask}};
-  params.factor = epilogue.factor;
+  params.factor = epilogue.factor, params.pending = epilogue.pending;
   const auto launch_on = [&](auto* loop, auto factor_boxes) {
     using Loop = std::remove_pointer_t<decltype(loop)>;
     constexpr int kBoxes = factor_boxes;
@@ -160,12 +160,18 @@ void launch_dense_dgrad(const Stream& stream, const DenseConv& conv,
       Loop::template launch<dense_dgrad_kernel<Loop, sums(), kBoxes>>(stream, params, epilogue);
     });
   };
-  if (!epilogue.factor.data && conv.phases.count() == 1)
+  const bool has_pending_input = conv.tiling.table_bytes > 0;
+  if (!epilogue.factor.data && conv.phases.count() == 1 && !has_pending_input)
     return with_dense_loop<DenseMode::kDgrad>(conv,
                                               [&](auto* loop) { launch_on(loop, cute::_0{}); });
   with_16_bit_type(conv.dtype, [&](auto element) {
     static_assert(DenseTiling::kMaxFactorBoxes == 2);
     using T = decltype(element);
+    if (has_pending_input) {
+      using Loop = wgmma::Loop<T, DenseMode::kPendingDgrad>;
+      return Loop::template launch<dense_dgrad_kernel<Loop, /*kSums=*/true>>(stream, params,
+                                                                             epilogue);
+    }
     if (conv.phases.count() > 1)
       return launch_on(static_cast<wgmma::Loop<T, DenseMode::kDgradInPhases>*>(nullptr),
                        cute::_0{});

@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(Loop::kThreads, Loop::kBlocksPerSm)
 
 void launch_dense_derivative(const Stream& stream, const DenseConv& conv, const Normalization& norm,
                              const void* grad_output) {
-  with_dense_loop<DenseMode::kFprop>(conv, [&](auto* loop) {
+  with_dense_loop<DenseMode::kFprop, /*kHasTaps=*/false>(conv, [&](auto* loop) {
     using Loop = std::remove_pointer_t<decltype(loop)>;
     Loop::template launch<dense_derivative_kernel<Loop>>(stream, {conv, {grad_output}}, norm);
   });

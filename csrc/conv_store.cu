@@ -114,17 +114,16 @@ namespace {
 
 __device__ __forceinline__ void add_box_moments(const BoxValues& y, uint32_t held,
                                                 Moments (&moments)[2]) {
+  const auto add = [&](uint32_t mask) {
 #pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    float values[16];
+    for (int r = 0; r < 2; ++r) {
+      float values[16];
 #pragma unroll
-    for (int i = 0; i < 16; ++i) values[i] = y[i / 2 * 4 + 2 * r + i % 2];
-    if (held == kAllHeld) {
-      moments[r] = add_values(moments[r], values, 1, kAllHeld);
-    } else {
-      moments[r] = add_values(moments[r], values, 1, held);
+      for (int i = 0; i < 16; ++i) values[i] = y[i / 2 * 4 + 2 * r + i % 2];
+      moments[r] = add_values(moments[r], values, 1, mask);
     }
-  }
+  };
+  held == kAllHeld ? add(kAllHeld) : add(held);
 }
 
 // The moments are those of y as it is stored. `partials` is [tiling.partials()][out_channels].
@@ -210,7 +209,14 @@ void launch_dense_store(const Stream& stream, const DenseConv& conv, Moments* pa
 
 void launch_dense_store_pending(const Stream& stream, const DenseConv& conv,
                                 const Normalization& pending, Moments* partials) {
-  launch_in_mode<DenseMode::kPendingFprop>(stream, conv, pending, partials);
+  if (conv.terms[0].patches.is_pointwise())
+    return launch_in_mode<DenseMode::kPendingFprop>(stream, conv, pending, partials);
+  with_16_bit_type(conv.dtype, [&](auto element) {
+    with_flag(bool(conv.tiling.squares), [&](auto has_squares) {
+      using Loop = wgmma::Loop<decltype(element), DenseMode::kPendingTaps, has_squares()>;
+      Loop::template launch<dense_store_kernel<Loop>>(stream, {conv, {}, pending}, partials);
+    });
+  });
 }
 
 // ---- Depthwise ----

@@ -103,6 +103,11 @@ def inverted(channels, width, act, **options):
     return nn.Sequential(unit(channels, width, 1, act), depthwise, unit(width, 32, 1, nn.Identity))
 
 
+def separable(channels, out_channels, act, last, options=()):
+    depthwise = unit(channels, channels, act=act, groups=channels, **dict(options))
+    return nn.Sequential(depthwise, unit(channels, out_channels, 1, last))
+
+
 def excited(channels, width, act, gate=nn.Sigmoid, **options):
     middle = unit(width, width, act=act, **options), Excitation(width, gate=gate)
     return nn.Sequential(unit(channels, width, 1, act), *middle, unit(width, 32, 1, nn.Identity))
@@ -157,6 +162,17 @@ def halved_twice(channels, kernel, stride=2, pool=False):
     return nn.Sequential(first, Sum(beside, nn.Sequential(strided, unit(40, 40, 1)), nn.SiLU))
 
 
+def widened(width, wide, act=nn.ReLU, last=nn.ReLU):
+    """The middle layer is on `gram`, between two that are not."""
+    return nn.Sequential(unit(24, width, 3, act), unit(width, wide, 1, last), unit(wide, 40, 1))
+
+
+def filtered(channels, out_channels, kernel, options, act=nn.ReLU, shrinks=1):
+    """A layer that takes a pending input."""
+    first = unit(24, channels, 1, act, stride=shrinks)
+    return nn.Sequential(first, unit(channels, out_channels, kernel, nn.SiLU, **options))
+
+
 class Pyramid(nn.Module):
     """A strided layer reads a value that is also part of a concatenation."""
 
@@ -204,6 +220,25 @@ STRIDED_FILTERS = {
     "columns": (40, 72, 5, dict(stride=(1, 2))),
 }
 PENDING = {"narrow": (24, 8), "one_box": (200, 56), "half_empty": (72, 136), "deep": (712, 264)}
+HALO = "store_pending.squares"
+PENDING_TAPS = {
+    "strided": (136, 72, 3, dict(stride=2)),
+    "narrow": (24, 40, 3, dict(stride=2)),
+    "odd": (72, 392, 3, dict(stride=(1, 2), padding=(2, 0))),
+    "padded": (200, 128, 1, dict(padding=(1, 2)), nn.ReLU6),
+    "dilated": (64, 128, 5, dict(stride=2, dilation=(3, 2), padding=(1, 7)), nn.ReLU6),
+    "small": (128, 128, 3, {}, nn.ReLU, 5),
+}
+PENDING_HALOS = {
+    "in_turns": (64, 64, 3, {}),
+    "shallow": (24, 40, 3, {}, nn.ReLU6),
+    "wide": (56, 128, 3, dict(padding=(2, 0))),
+    "half_empty": (40, 136, 3, dict(padding=0)),
+    "deep": (136, 56, 3, {}, nn.ReLU6),
+    "dilated": (72, 40, 3, dict(dilation=(3, 2), padding=(1, 4))),
+    "five": (40, 24, 5, dict(padding=(4, 1))),
+    "low": (64, 64, 3, {}, nn.ReLU, 2),
+}
 DEPTHWISE = (200, 3, 1, 1), (192, 3, 2, 2), (136, 5, 1, (0, 4)), (264, 5, 2, 2)
 SHORTCUT = "eval_with_shortcut"
 EXCITATION = "excitation.pending excitation_backward.sums"
@@ -283,6 +318,44 @@ HOPPER_CASES = {
         )
         for channels, act in ((40, nn.ReLU6), (64, nn.ReLU), (72, nn.ReLU), (128, nn.ReLU6))
     },
+    **{
+        f"{form}-{name}": Case(functools.partial(filtered, *layer), 24, has, lacks, route="stored")
+        for form, layers, has, lacks in (
+            ("taps", PENDING_TAPS, "store_pending", HALO),
+            ("halo", PENDING_HALOS, HALO, ""),
+        )
+        for name, layer in layers.items()
+    },
+    **{
+        f"unsaved-{width}": Case(
+            functools.partial(widened, width, wide, act),
+            24,
+            "dense_dgrad.pending dense_dgrad.pending_factor",
+            "apply.remakes gradient.remakes gram_product",
+            batch=21,
+            family="dense",
+        )
+        for width, wide, act in (
+            (24, 200, nn.ReLU6),
+            (64, 256, nn.ReLU),
+            (72, 456, nn.ReLU),
+            (128, 512, nn.ReLU6),
+        )
+    },
+    "unsaved-narrow": Case(
+        functools.partial(widened, 16, 64),
+        24,
+        "dense_dgrad.pending dense_dgrad.pending_factor",
+        batch=64,
+        family="dense",
+    ),
+    "unsaved-stacked": Case(
+        functools.partial(widened, 24, 144, last=nn.Identity),
+        24,
+        "dense_dgrad.pending dense_dgrad.stacked gram_product",
+        batch=64,
+        family="dense",
+    ),
     "pending-strided": Case(
         pair((24, 72, 1, nn.ReLU), (72, 136, 1, nn.SiLU, dict(stride=2))),
         24,
@@ -532,6 +605,33 @@ EXPANSION_CASES = {
         (32, 40, nn.Identity, 3, 2, dict(padding=0)),
     )
 }
+PROJECTION_CASES = {
+    name: Case(
+        functools.partial(separable, *layers), layers[0], "eval_with_depthwise", route="folded"
+    )
+    for name, layers in {
+        "narrow": (32, 16, nn.ReLU6, nn.Identity),
+        "least": (24, 8, nn.ReLU, nn.ReLU),
+        "odd": (136, 24, nn.SiLU, nn.Identity, dict(padding=2)),
+        "strided": (96, 40, nn.Hardswish, nn.Identity, dict(stride=2)),
+        "unpadded": (56, 56, nn.Identity, nn.ReLU, dict(stride=2, padding=0)),
+        "widening": (40, 200, nn.GELU, nn.LeakyReLU),
+        "deep": (392, 72, nn.ReLU, nn.Identity),
+    }.items()
+} | {
+    f"added-{name}": Case(build, 40, "eval_with_depthwise", route="folded")
+    for name, build in {
+        "linear": lambda: Sum(separable(40, 40, nn.ReLU6, nn.Identity)),
+        "before": lambda: Sum(separable(40, 40, nn.SiLU, nn.Identity), None, nn.ReLU),
+        "after": lambda: Sum(separable(40, 40, nn.ReLU, nn.ReLU6)),
+        # Behind a layer of its own, the output overwrites the residual.
+        "in_place": lambda: nn.Sequential(
+            unit(40, 24),
+            Sum(nn.Sequential(unit(24, 72), separable(72, 24, nn.ReLU, nn.Identity))),
+            unit(24, 24),
+        ),
+    }.items()
+}
 INFERENCE_CASES = {
     name: Case(functools.partial(projected, *widths), widths[0], SHORTCUT, route="folded")
     for name, widths in {**PROJECTIONS, "3x3": (40, 56, 136, nn.SiLU, 2, 3)}.items()
@@ -591,7 +691,7 @@ MMA_CASES = {
     f"{name}-mma": replace(case, gpu=SMALL_AMPERE)
     for name, case in (HOPPER_CASES | INFERENCE_CASES).items()
     if (case.route or name.startswith("covariance"))
-    and not name.startswith(("finished", "phases"))
+    and not name.startswith(("finished", "phases", "taps", "halo"))
     and not name.endswith(("-two", "-full", "stacked-24", "stacked-144"))
 }
 TF32_CASES = {

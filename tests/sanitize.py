@@ -119,8 +119,12 @@ def run_regions(with_dense):
 
 
 def run_across_layers(with_dense):
-    trained = edges.CASES | edges.POOL_CASES if with_dense else edges.PORTABLE_CASES
-    inferred = edges.INFERENCE_CASES | edges.EXPANSION_CASES if with_dense else {}
+    trained = (
+        edges.CASES | edges.ORACLE_CASES | edges.POOL_CASES if with_dense else edges.PORTABLE_CASES
+    )
+    inferred = (
+        edges.INFERENCE_CASES | edges.EXPANSION_CASES | edges.PROJECTION_CASES if with_dense else {}
+    )
     led = edges.LEADER_CASES, edges.CHAINED_INFERENCE_CASES, edges.CHAINED_TRAINING_CASES
     for cases in (trained, inferred, *led * with_dense, edges.MMA_CASES, edges.TF32_CASES):
         for case in cases.values():
@@ -130,7 +134,10 @@ def run_across_layers(with_dense):
             call = regions.infer if case.route == "folded" else regions.step
             net = setting.placed(case.build().train(call is regions.step))
             with case.planned():
-                is_chosen = "covariance" in case.has or "store_with_leader" in case.has
+                is_chosen = any(
+                    name in case.has
+                    for name in ("covariance", "store_with_leader", "dgrad.pending")
+                )
                 batch = case.batch if is_chosen else 2  # Their routes are not forced.
                 call(regions.fused_anew(net), setting.placed(torch.randn(batch, *case.size[1:])))
     setting = regions.Setting(torch.bfloat16, channels_last=True)

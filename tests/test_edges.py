@@ -2,11 +2,13 @@
 
 import copy
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
+from fused_conv_bn._runtime.program import FORWARD
 from tests.edges import (
     CASES,
     DEEP_PROJECTION,
@@ -19,6 +21,7 @@ from tests.edges import (
     PHASES,
     POOL_CASES,
     PORTABLE_CASES,
+    PROJECTION_CASES,
     STEM_CASES,
     TF32_CASES,
     Case,
@@ -45,7 +48,16 @@ HALF = Setting(torch.float16, channels_last=True, kinks=True)
 BFLOAT = Setting(torch.bfloat16, channels_last=True, kinks=True)
 TF32 = Setting(channels_last=True, kinks=True, tf32=True)
 FIRST_LAYERS = POOL_CASES | STEM_CASES
-PLANNED = CASES | FIRST_LAYERS | EXPANSION_CASES | MMA_CASES | TF32_CASES | HOPPER_TF32_CASES
+WITH_DEPTHWISE = EXPANSION_CASES | PROJECTION_CASES
+PLANNED = (
+    CASES
+    | ORACLE_CASES
+    | FIRST_LAYERS
+    | WITH_DEPTHWISE
+    | MMA_CASES
+    | TF32_CASES
+    | HOPPER_TF32_CASES
+)
 OTHERS = [Setting(kinks=True), Setting(channels_last=True, kinks=True)]
 ONE_OF_EACH = [
     "sums-SiLU",
@@ -53,6 +65,9 @@ ONE_OF_EACH = [
     "phases-odd",
     "pending-half_empty-ReLU6",
     "covariance-72",
+    "taps-strided",
+    "halo-deep",
+    "unsaved-72",
     "multiplies-input-odd",
     "subsampled-2",
     "depthwise-ReLU6-3-2",
@@ -104,6 +119,18 @@ def test_the_planner_fuses(name, described_gpu):
     with case.planned(), torch.set_grad_enabled(trains):
         fused_anew(net)(input)
     case.assert_features(described_gpu)
+
+
+@pytest.mark.parametrize("name", ["taps-strided", "halo-deep", "unsaved-64"])
+def test_a_value_that_is_pending_in_one_pass_is_neither_applied_by_a_pass_nor_kept(
+    name, described_gpu
+):
+    case = CASES[name]
+    plan(case)
+    (program,) = described_gpu
+    assert "input" not in program.binary.kept[1]
+    writers = [step.node for step in program.binary.steps(FORWARD) if step.name == "apply"]
+    assert 0 not in writers
 
 
 @pytest.mark.parametrize(
@@ -275,9 +302,9 @@ def test_a_pending_first_layer_is_as_accurate_as_pytorchs(name, statistics, sett
 @pytest.mark.hopper
 @pytest.mark.parametrize("setting", [HALF, BFLOAT], ids=str)
 @pytest.mark.parametrize("size", [(7, 27, 29), (2, 5, 150), (40, 7, 7)], ids=str)
-@pytest.mark.parametrize("name", EXPANSION_CASES)
-def test_an_expansion_on_the_chip_is_as_accurate_as_pytorchs(name, size, setting):
-    case = EXPANSION_CASES[name]
+@pytest.mark.parametrize("name", WITH_DEPTHWISE)
+def test_a_layer_inside_a_depthwise_one_is_as_accurate_as_pytorchs(name, size, setting):
+    case = WITH_DEPTHWISE[name]
     twins = Twins(
         setting, with_odd_weights(case.build()).eval(), (size[0], case.channels, *size[1:])
     )
@@ -288,8 +315,9 @@ def test_an_expansion_on_the_chip_is_as_accurate_as_pytorchs(name, size, setting
 @pytest.mark.gpu
 @pytest.mark.hopper
 @pytest.mark.parametrize("value", [float("inf"), float("nan")])
-def test_a_value_that_is_not_finite_stays_in_its_window_of_an_expansion(value):
-    case = EXPANSION_CASES["40-248-SiLU-5-1"]
+@pytest.mark.parametrize("name", ["40-248-SiLU-5-1", "odd"])
+def test_a_value_that_is_not_finite_stays_in_its_depthwise_window(name, value):
+    case = WITH_DEPTHWISE[name]
     plain, input = HALF.placed(case.build()).eval(), HALF.placed(torch.randn(case.size))
     input[1, 0, 0, 0] = input[2, -1, 9, 15] = value
     with case.planned(), programs_run() as programs, torch.no_grad():
@@ -301,7 +329,10 @@ def test_a_value_that_is_not_finite_stays_in_its_window_of_an_expansion(value):
 @pytest.mark.parametrize("frozen", ["statistics", "weights"])
 @pytest.mark.parametrize(
     "case, setting",
-    on_gpu(["sums-ReLU", "pending-one_box-ReLU", "subsampled-stored", "gates-SiLU-3-1"], [HALF]),
+    on_gpu(
+        ["sums-ReLU", "pending-one_box-ReLU", "halo-deep", "subsampled-stored", "gates-SiLU-3-1"],
+        [HALF],
+    ),
 )
 def test_with_frozen_parts(case, setting, frozen):
     net = case.build().train(frozen != "statistics")
@@ -309,6 +340,24 @@ def test_with_frozen_parts(case, setting, frozen):
         conv.requires_grad_(frozen != "weights")
     results = steps_with_and_without(case, setting, net, torch.randn(case.size))
     assert_only_roundings_differ(*results, setting.dtype, case.same_bits)
+
+
+@pytest.mark.parametrize("case, setting", on_gpu(["unsaved-64", "unsaved-72"], [HALF, BFLOAT]))
+def test_filters_that_cancel_a_pending_input(case, setting):
+    """The Gram route's dgrad then multiplies that input a second time."""
+
+    def correlated_step(model, input):
+        output = model(input.requires_grad_())
+        gradients = torch.autograd.grad(output, [input, *model.parameters()], output.detach() / 256)
+        return {"outputs": [output.detach()], "input": gradients[:1], "parameters": gradients[1:]}
+
+    net, case = case.build()[:2], replace(case, has="dense_dgrad.pending", lacks="")
+    with torch.no_grad():
+        shared, weight = net[0].conv.weight, net[1].conv.weight
+        shared.copy_(shared[:1] + shared / 10), net[0].bn.reset_parameters()
+        weight -= weight.mean(1, keepdim=True)
+    results = steps_with_and_without(case, setting, net, torch.randn(case.size), correlated_step)
+    assert_only_roundings_differ(*results, setting.dtype, same_bits=True)
 
 
 @some_cases
@@ -334,11 +383,22 @@ def test_a_gradient_that_is_not_finite_reaches_the_parameters(case, setting, val
 
 
 @pytest.mark.parametrize(
-    "case, setting", on_gpu(["pending-half_empty-ReLU", "pending-one_box-ReLU"], [HALF])
+    "case, setting",
+    on_gpu(
+        [
+            "pending-half_empty-ReLU",
+            "pending-one_box-ReLU",
+            "taps-strided",
+            "halo-in_turns",
+            "unsaved-64",
+        ],
+        [HALF],
+    ),
 )
 def test_what_lies_past_a_pending_tensor_is_not_activated(case, setting):
     """A y of zero would be an infinite float16 here."""
-    net = case.build().eval()
+    net = case.build().train(case.route != "stored")  # The Gram route needs batch statistics.
+    net[0].eval()
     with torch.no_grad():
         net[0].conv.weight.zero_()[:, 0] = 1
         net[0].bn.running_mean.fill_(-1024), net[0].bn.running_var.fill_(1e-4)
@@ -358,6 +418,9 @@ def test_what_lies_past_a_pending_tensor_is_not_activated(case, setting):
         ("shortcut-wide", 256),
         ("subsampled-2", 136),
         ("phases-odd", 136),
+        ("taps-strided", 136),
+        ("halo-in_turns", 64),
+        ("unsaved-64", 256),
         ("gates-SiLU-3-1", 72),
         ("remade-by_pass", 72),
         ("finished-SiLU-3-2", 192),
@@ -389,9 +452,11 @@ def test_more_than_2_to_the_31_elements(name, width):
 @pytest.mark.gpu
 @pytest.mark.hopper
 @pytest.mark.large
-def test_an_expansion_of_more_than_2_to_the_31_elements():
-    case = EXPANSION_CASES["24-144-ReLU6-3-1"]
-    net, pair = BFLOAT.placed(case.build()).eval(), BFLOAT.placed(torch.randn(2, 24, 250, 254))
+@pytest.mark.parametrize("name", ["24-144-ReLU6-3-1", "widening"])
+def test_more_than_2_to_the_31_elements_in_a_layer_inside_a_depthwise_one(name):
+    case = WITH_DEPTHWISE[name]
+    net = BFLOAT.placed(case.build()).eval()
+    pair = BFLOAT.placed(torch.randn(2, case.channels, 250, 254))
     with case.planned(small_gpu=False), programs_run() as programs, torch.no_grad():
         small, large = (fused_anew(net)(torch.cat([pair] * count)) for count in (1, 130))
     case.assert_features(programs[-1:])

@@ -60,11 +60,11 @@ def images(size=(8, 64, 16, 16), memory_format=torch.channels_last):
 class Chain:
     """A region of layers. With `skip`, each such number of them is a residual block."""
 
-    def __init__(self, layers, skip=None):
+    def __init__(self, layers, skip=None, activated=RELU):
         members = []
         for index in range(len(layers)):
             adds = skip is not None and (index + 1) % skip == 0
-            recipe = RELU._replace(add="in_place") if adds else RELU
+            recipe = activated._replace(add="in_place") if adds else activated
             read, is_last = (
                 (index, index + 1 - skip) if adds else (index,),
                 index == len(layers) - 1,
@@ -273,8 +273,9 @@ def test_forwards_scratch_is_little_more_than_what_is_alive_at_once(skip, alive,
 def test_backwards_is_too(skip, alive, kernel, described_gpu):
     """The 3x3 wgrads share one room for their partial sums. cuDNN's workspace is not counted."""
     input = images((16, 64, 32, 32))
+    leaky = RELU._replace(activation=Activation("leaky_relu", 0.1))  # So that no input is remade.
     with mock.patch.multiple(cutting, _LEAST_BYTES=1 << 30, _LEAST_MEMBERS=9):  # One segment.
-        Chain([layer(kernel=kernel)] * 9, skip)(input)
+        Chain([layer(kernel=kernel)] * 9, skip, leaky)(input)
     (program,) = described_gpu
     steps = [step for step in program.binary.steps(BACKWARD) if step.name == "halo_wgrad"]
     blocks = max((dict(step.tiles)["split_k"] for step in steps), default=0)

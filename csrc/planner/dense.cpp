@@ -41,16 +41,20 @@ LayerDraft draft_stored(const LayerSite& site) {
   return draft;
 }
 
-// The same on a pending input, which both fprop and wgrad finish for themselves.
+// The same on a pending input, which fprop finishes for itself. So does the wgrad of a 1x1 layer.
+// For any other, backward makes the input again.
 std::optional<LayerDraft> draft_stored_on_pending(const LayerSite& site) {
   LayerDraft draft(site, "dense", stored_reason(site.facts));
   const Pending* const pending = draft.pending_of(site.layer.input, site.dense(site.input.shape));
   if (!pending || !clamps(pending->norm.activation)) return std::nullopt;
-  if (!plan_matmul_wgrad(site.facts, true, site.device())) return std::nullopt;
-  draft.input = pending->y, draft.saved_cycles += pending->saved_cycles;
-  draft.decision.kept.erase("input");
+  const LayerFacts& facts = site.facts;
+  const bool has_wgrad = plan_matmul_wgrad(facts, true, site.device()).has_value();
+  if (!has_wgrad && !takes_pending_taps(facts, site.device())) return std::nullopt;
   const auto dense = plan_store(draft, true);
-  ConvOperands<DenseConv> conv{dense.conv, draft.input, draft.weight, draft.room_for_y()};
+  if (has_wgrad) draft.input = pending->y;
+  draft.saved_cycles += pending->saved_cycles;
+  draft.decision.kept.erase("input");
+  ConvOperands<DenseConv> conv{dense.conv, pending->y, draft.weight, draft.room_for_y()};
   draft.add(kForward, stack_weights(draft, kForward, dense.conv, {&conv.weight}));
   save_for_passes(draft);
   const BufferId moments = draft.room_for_moments(dense.conv.partials());
@@ -67,7 +71,7 @@ std::optional<LayerDraft> draft_stored_on_pending(const LayerSite& site) {
                        Direction::kEither});
   draft.find_statistics(moments, dense.conv.partials());
   draft.apply(conv.output);
-  add_dense_gradients(draft, draft.gradient_of_y(conv.output), pending);
+  add_dense_gradients(draft, draft.gradient_of_y(conv.output), has_wgrad ? pending : nullptr);
   return draft;
 }
 
@@ -183,6 +187,7 @@ void offer_dense_routes(const LayerSite& site, Offers& offers) {
   }
   offer_resident_route(site, offers);
   offer_chained_routes(site, offers);
+  offer_projected_route(site, offers);
   if (offers.wants(Route::kStored, nullptr)) {
     offers.offer(Route::kStored, draft_stored(site));
     if (auto draft = draft_stored_on_pending(site)) offers.offer(Route::kStored, std::move(*draft));

@@ -57,12 +57,14 @@ struct DgradStep {
   std::optional<BackwardOperands> sums;
   BufferId factor = kAbsent, product = kAbsent;
   int32_t factor_channels = 0;
+  std::optional<NormOperands> pending;
 
   Step operator()(const Share& share) const {
     Buffers reads = Buffers{share.buffer, mask, factor} +
                     Buffers{operands.correction, operands.remainder, operands.has_remainder};
     for (const auto& [input, weight] : operands.terms) reads = reads + Buffers{input, weight};
     if (sums) reads = reads + sums->norm.buffers() + Buffers{sums->y};
+    if (pending) reads = reads + pending->buffers();
     const Buffers gapped{operands.terms[0].input, operands.terms[1].input, share.buffer, output,
                          sums ? sums->y : kAbsent};
     return {"dense_dgrad",
@@ -75,6 +77,8 @@ struct DgradStep {
              {"masks", mask != kAbsent},
              {"sums", sums.has_value()},
              {"multiplies", factor != kAbsent},
+             {"pending", pending && factor == kAbsent},
+             {"pending_factor", pending && factor != kAbsent},
              {"squares", planned.conv.tiling.squares.halo_bytes > 0},
              {"phases", planned.conv.phases.count() > 1},
              {"stacked", planned.conv.stack > 1}},
@@ -97,7 +101,8 @@ struct DgradStep {
       epilogue.norm = sums->norm.at(frame);
     }
     epilogue.factor = {frame.at(factor), conv.stack * factor_channels, frame.gap(factor),
-                       frame.at<float>(product)};
+                       pending.has_value(), frame.at<float>(product)};
+    if (pending) epilogue.pending = pending->at(frame);
     launch_dense_dgrad(frame.stream, conv, epilogue);
   }
 };
@@ -125,7 +130,22 @@ DenseDgrad::DenseDgrad(const LayerDraft& draft, const DenseConv& conv)
   planned_ = plan_dense(stack_pixels(draft, conv, work_), work_, draft.device());
   if (!edge_.reduction || !edge_.reduction->product) return;
   const Product& offered = *edge_.reduction->product;
-  if (try_factor(draft, offered.channels, offered.saved_cycles)) product_ = &offered;
+  if (try_factor(draft, offered.channels, offered.saved_cycles, offered.pending.has_value()))
+    product_ = &offered, pending_ = offered.pending;
+}
+
+bool DenseDgrad::take_pending(const LayerDraft& draft, const Pending& pending) {
+  const bool reads_y =
+      edge_.reduction && edge_.reduction->sums && edge_.reduction->sums->y == pending.y;
+  if (!reads_y || !clamps(pending.norm.activation) || pending.may_have_gaps || !forward_.is_matrix)
+    return false;
+  // A wider input is no factor, so its product would need it written anyway.
+  if (!takes_wgmma(conv_.dtype, draft.device()) ||
+      !takes_factor(conv_.dtype, planned_.conv.out_channels, draft.device()))
+    return false;
+  work_.has_pending_input = true, pending_ = pending.norm;
+  planned_ = plan_dense(planned_.conv, work_, draft.device());
+  return true;
 }
 
 bool DenseDgrad::take_wgrad(const LayerDraft& draft, double wgrad_cycles) {
@@ -134,10 +154,11 @@ bool DenseDgrad::take_wgrad(const LayerDraft& draft, double wgrad_cycles) {
          try_factor(draft, conv_.terms[0].patches.channels, wgrad_cycles);
 }
 
-bool DenseDgrad::try_factor(const LayerDraft& draft, int32_t channels, double cycles) {
+bool DenseDgrad::try_factor(const LayerDraft& draft, int32_t channels, double cycles,
+                            bool is_pending) {
   if (!takes_factor(conv_.dtype, channels, draft.device())) return false;
   DenseWork work = work_;
-  work.factor_channels = channels;
+  work.factor_channels = channels, work.has_pending_input = is_pending;
   auto planned = plan_dense(stack_pixels(draft, conv_, work), work, draft.device());
   planned.cycles += reducing_cycles(product_bytes(planned.conv, channels), draft.device());
   if (planned.cycles - planned_.cycles >= draft.worth_of(cycles)) return false;
@@ -168,7 +189,7 @@ void DenseDgrad::add_to(LayerDraft& draft, DgradOperands operands) const {
   if (edge_.reduction) step.mask = edge_.reduction->mask, step.sums = edge_.reduction->sums;
   const int32_t partials = planned_.conv.partials();
   if (step.sums) step.sums->partials = draft.room_for_sums(forward_.channels, partials);
-  step.factor_channels = work_.factor_channels;
+  step.factor_channels = work_.factor_channels, step.pending = pending_;
   const int64_t partial_bytes = product_bytes(planned_.conv, step.factor_channels);
   std::optional<GradientOperands> wgrad;
   if (product_) {

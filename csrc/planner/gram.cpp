@@ -134,14 +134,15 @@ class GramDraft : public LayerDraft {
   BufferId room_for_product() { return bytes("partials", gram_.wgrad.conv.partial_bytes()); }
 
   // g^T X. With a mask, the gradient gets it on the way, and goes into `masked`.
-  Step product(BufferId gradient, BufferId mask, BufferId masked, BufferId partials) const {
+  Step product(BufferId gradient, BufferId mask, BufferId masked, BufferId partials,
+               BufferId right) const {
     return {"gram_product",
             gram_.wgrad.cycles,
-            {gradient, input, mask},
+            {gradient, right, mask},
             {masked, partials},
-            [=, wgrad = gram_.wgrad.conv, input = input](const Frame& frame) {
+            [=, wgrad = gram_.wgrad.conv](const Frame& frame) {
               launch_dense_wgrad(frame.stream, placed(frame, wgrad), frame.at(gradient),
-                                 frame.at(input), frame.at(mask), frame.at(masked),
+                                 frame.at(right), frame.at(mask), frame.at(masked),
                                  frame.at<float>(partials));
             },
             {},
@@ -150,18 +151,21 @@ class GramDraft : public LayerDraft {
   }
 
   // A gradient that comes masked is g already.
-  void offer_mask(BufferId g, BufferId partials, const StepForPartials& finish) {
+  void offer_mask(BufferId g, BufferId partials, const StepForPartials& finish,
+                  const Pending* pending) {
     const LayerFacts& facts = site.facts;
     // A residual that is added afterwards needs the gradient as it came.
     if (facts.residual_after_activation) return;
     reduction = {memory_cycles(facts.output_bytes(), device()), mask(), facts.activation};
-    reduction->instead = {product(grad_output, kAbsent, kAbsent, partials)};
+    reduction->instead = {product(grad_output, kAbsent, kAbsent, partials, input)};
     reduction->masked = g;
     const DenseWgrad& wgrad = gram_.wgrad.conv;
     if (!wgrad.right.is_matrix) return;
     const auto plain =
         plan_dense_wgrad(facts.dtype, wgrad.left, wgrad.right, LeftOperand::kPlain, device());
     reduction->product = {input, wgrad.right.channels, plain.cycles, finish};
+    if (pending)
+      reduction->product->factor = pending->y, reduction->product->pending = pending->norm;
   }
 
   // The reader finds the mask in the output, so backward need not convolve again for it.
@@ -214,20 +218,22 @@ class GramDraft : public LayerDraft {
     if (is_remakable() && !masks)
       clamps(site.facts.activation) ? leave_mask_to_reader(g) : offer_pre_activation(g);
     const BufferId partials = room_for_product();
-    add(kBackward,
-        masks ? product(grad_output, mask(), g, partials) : product(g, kAbsent, kAbsent, partials));
+    add(kBackward, masks ? product(grad_output, mask(), g, partials, input)
+                         : product(g, kAbsent, kAbsent, partials, input));
     const BufferId coefficients = bytes("coefficients", out_ * sizeof(GramCoefficients));
     const auto finish =
         wgrad_step(with_vector_gradients(backward), wants_dgrad ? g : kAbsent, coefficients);
     add(kBackward, finish({partials, gram_.wgrad.conv.split_k}));
-    if (masks) {
-      add(kUnmask, product(unmasked, mask(), unmasked, room_for_product()));
-      offer_mask(g, partials, finish);
-    }
-    if (wants_dgrad) add_dgrad(g, coefficients);
+    const Pending* const pending = wants_dgrad ? add_dgrad(g, coefficients) : nullptr;
+    if (!masks) return;
+    // Nobody reads this product, so any tensor of the input's size serves.
+    add(kUnmask,
+        product(unmasked, mask(), unmasked, room_for_product(), pending ? pending->y : input));
+    offer_mask(g, partials, finish, pending);
   }
 
-  void add_dgrad(BufferId g, BufferId coefficients) {
+  // Returns the input's offer, if the dgrad takes it.
+  const Pending* add_dgrad(BufferId g, BufferId coefficients) {
     const BufferId v_partials =
         bytes("v_partials", gram_.algebra.v_split_k * in_ * in_ * sizeof(float));
     const int64_t row_bytes = in_ * element_bytes(site.facts.dtype);
@@ -246,8 +252,13 @@ class GramDraft : public LayerDraft {
                           {frame.at(u), frame.at(v), frame.at<Statistics>(correction),
                            frame.at(remainder), frame.at<uint32_t>(has_remainder)});
                     }});
-    DenseDgrad(*this, gram_.dgrad)
-        .add_to(*this, {{{g, u}, {input, v}}, correction, remainder, has_remainder});
+    DenseDgrad dgrad(*this, gram_.dgrad);
+    const Pending* pending = pending_of(site.layer.input, layout(input));
+    if (pending && !dgrad.take_pending(*this, *pending)) pending = nullptr;
+    if (pending) decision.kept.erase("input");
+    dgrad.add_to(
+        *this, {{{g, u}, {pending ? pending->y : input, v}}, correction, remainder, has_remainder});
+    return pending;
   }
 
   // What the activation's derivative costs, in convolutions.

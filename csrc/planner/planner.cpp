@@ -133,6 +133,7 @@ std::variant<Program, Obstacle> plan(Graph given, const Target& target) {
   }
   drop_unread_steps(program);
   remake_values(program, drafts, target.forced.has_value());
+  drop_unread_steps(program);  // Forward need not write what only backward reads, and makes again.
   repeat_reorderings(outline);
   nest_buffers(program);
   overwrite_residuals(program);

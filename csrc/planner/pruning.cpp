@@ -13,6 +13,9 @@ void drop_unread_steps(Program& program) {
   const auto is_wanted = [&](BufferId id) { return id != kAbsent && is_read[program.resolve(id)]; };
   for (const PassId pass : {kUnmask, kBackward, kForward}) {
     std::vector<Step>& steps = program.passes[pass].steps;
+    for (size_t id = 0; pass == kForward && id < is_read.size(); ++id) {
+      if (program.buffers[id].is_made_again) is_read[id] = false;
+    }
     std::vector<Step> kept;
     for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
       const bool is_collective = std::holds_alternative<AllReduce>(step->action);

@@ -3,13 +3,10 @@
 #include <algorithm>
 #include <set>
 
-#include "conv/dense/tiling.h"
-
 namespace fcb {
 namespace {
 
-// On mma.sync and in float32 our lead in time is smaller, so less of it is spent.
-constexpr double kShareOnWgmma = 1.0 / 30, kShareOtherwise = 1.0 / 64;
+constexpr double kShare = 1.0 / 60;  // Of the program's cycles.
 constexpr int64_t kLeastBytes = 4 << 20;
 
 class Remaker {
@@ -25,9 +22,13 @@ class Remaker {
     for (const Step& step : steps_) {
       program.for_each_buffer(step, [&](BufferId id) { uses_[id] = Use::kSaved; });
     }
+    for (const Step& step : program.passes[kForward].steps) note(step.reads, read_in_forward_);
   }
 
   bool is_saved(BufferId value) const { return uses_[value] == Use::kSaved; }
+
+  // Forward writes it for backward alone, so making it there instead costs nothing.
+  bool is_free(BufferId value) const { return !read_in_forward_.count(value); }
 
   // The value's readers move behind its writer's step, if that does not wait for them.
   void try_on_the_way(BufferId value, const Step& offered, int32_t node) {
@@ -35,7 +36,7 @@ class Remaker {
     const auto own = std::find_if(first, steps_.end(), [&](const Step& step) {
       return has(step.writes, offered.writes.front());
     });
-    if (own == steps_.end() || offered.cycles - own->cycles > cycles_) return;
+    if (own == steps_.end() || !affords(value, offered.cycles - own->cycles)) return;
     std::set<BufferId> read, written{value};  // By the steps that move.
     std::vector<bool> moves;
     for (auto step = first; step <= own; ++step) {
@@ -59,7 +60,8 @@ class Remaker {
   // It may read only what stays saved.
   void try_alone(BufferId value, const Step& offered, int32_t node) {
     const auto stays = [&](BufferId id) { return id == kAbsent || uses_[id] >= Use::kSaved; };
-    if (offered.cycles > cycles_ || !std::all_of(offered.reads.begin(), offered.reads.end(), stays))
+    if (!affords(value, offered.cycles) ||
+        !std::all_of(offered.reads.begin(), offered.reads.end(), stays))
       return;
     cycles_ -= offered.cycles;
     Step& step = *steps_.insert(first_reader(value), offered);
@@ -70,6 +72,8 @@ class Remaker {
 
  private:
   enum class Use { kNone, kRemade, kSaved, kSource };  // By backward.
+
+  bool affords(BufferId value, double cycles) const { return is_free(value) || cycles <= cycles_; }
 
   bool has(const Buffers& ids, BufferId wanted) const { return meets(ids, {wanted}); }
 
@@ -101,7 +105,8 @@ class Remaker {
   Program& program_;
   std::vector<Step>& steps_;
   std::vector<Use> uses_;  // By BufferId.
-  double cycles_ = 0;      // Left to spend.
+  std::set<BufferId> read_in_forward_;
+  double cycles_ = 0;  // Left to spend.
 };
 
 }  // namespace
@@ -110,16 +115,18 @@ void remake_values(Program& program, const std::vector<Draft>& drafts, bool take
   const auto bytes = [&](int32_t node) {
     return program.buffers[drafts[node].output].layout.bytes();
   };
+  Remaker remaker(program, takes_all ? 1e6 : kShare);
+  const auto is_free = [&](int32_t node) { return remaker.is_free(drafts[node].output); };
   std::vector<int32_t> nodes;
   for (int32_t node = 0; node < static_cast<int32_t>(drafts.size()); ++node) {
-    if (drafts[node].remake && (takes_all || bytes(node) >= kLeastBytes)) nodes.push_back(node);
+    if (drafts[node].remake && (takes_all || is_free(node) || bytes(node) >= kLeastBytes))
+      nodes.push_back(node);
   }
-  std::stable_sort(nodes.begin(), nodes.end(), [&](int32_t a, int32_t b) {
-    return drafts[a].remake->alone.cycles / bytes(a) < drafts[b].remake->alone.cycles / bytes(b);
-  });
-  const bool on_wgmma =
-      takes_wgmma(program.buffers[drafts.back().output].layout.dtype, program.device);
-  Remaker remaker(program, takes_all ? 1e6 : on_wgmma ? kShareOnWgmma : kShareOtherwise);
+  const auto price = [&](int32_t node) {
+    return is_free(node) ? 0 : drafts[node].remake->alone.cycles / bytes(node);
+  };
+  std::stable_sort(nodes.begin(), nodes.end(),
+                   [&](int32_t a, int32_t b) { return price(a) < price(b); });
   for (const int32_t node : nodes) {
     const auto& [value, step] = std::tie(drafts[node].output, drafts[node].remake->on_the_way);
     if (step && remaker.is_saved(value)) remaker.try_on_the_way(value, *step, node);

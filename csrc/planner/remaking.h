@@ -7,6 +7,7 @@
 namespace fcb {
 
 // Takes the drafts' Remake offers, the cheapest for their bytes first, within a share of the time.
+// Those that no step of forward reads are always taken.
 void remake_values(Program& program, const std::vector<Draft>& drafts, bool takes_all);
 
 }  // namespace fcb

@@ -104,6 +104,8 @@ struct DgradEpilogue {
   int32_t gap;  // Of the addend or of y, as in Patches.
   // Multiplies the masked gradient, or else the value that y and `norm` give, which must clamp.
   DenseFactor factor;
+  // Finishes the factor if that is pending. Or else, with y, the second term's input if that is y.
+  Normalization pending;
 };
 
 // conv_dgrad.cu

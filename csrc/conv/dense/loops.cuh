@@ -6,11 +6,16 @@
 
 namespace fcb {
 
-// Calls `function` with a null pointer to the loop.
-template <DenseMode kMode, class Function>
+// Calls `function` with a null pointer to the loop. Squares have one of their own, since a launch
+// takes longer the more code its kernel has.
+template <DenseMode kMode, bool kHasTaps = kMode == DenseMode::kFprop || kMode == DenseMode::kDgrad,
+          class Function>
 void with_dense_loop(const DenseConv& conv, Function function) {
   with_type(conv.dtype, [&](auto element) {
     using T = decltype(element);
+    if constexpr (kHasTaps) {
+      if (conv.tiling.squares) return function(static_cast<wgmma::Loop<T, kMode, true>*>(nullptr));
+    }
     if constexpr (!kIsFloat32<T> || kMode != DenseMode::kPendingFprop) {
       if (conv.tiling.wgmma) return function(static_cast<wgmma::Loop<T, kMode>*>(nullptr));
     }

@@ -45,6 +45,7 @@ struct Patches {
   FCB_HOST_DEVICE int32_t pixel_boxes() const { return ceil_div(pixels(), kBoxSize); }
   FCB_HOST_DEVICE int32_t channel_boxes() const { return ceil_div(channels, kBoxSize); }
   FCB_HOST_DEVICE int32_t taps() const { return height.kernel * width.kernel; }
+  bool is_pointwise() const { return taps() == 1 && height.padding + width.padding == 0; }
   // On wgmma, for elements of so many bytes.
   FCB_HOST_DEVICE int32_t steps(int32_t bytes) const {
     return taps() * ceil_div(channels, kRowBytes / bytes);
@@ -150,6 +151,7 @@ struct Squares {
 
   int32_t halo_bytes = 0;  // Zero where pixel boxes are runs of pixels.
   int32_t halo_width, halo_height;
+  Divisor halo_columns;  // The same as halo_width.
   int32_t out_height;
   Divisor down, across;  // Squares of an image.
   Divisor strips;        // Of all images.
@@ -165,6 +167,7 @@ struct DenseTiling {
   static constexpr int kMaxBuffers = 8;
   static constexpr int kMaxSplitK = 4;
   static constexpr int kSideSlots = 2;  // Of the ring beside the stages, for halos or a factor.
+  static constexpr int kMaxPendingTaps = 32;  // Each is a bit of a word.
   // With a factor: its boxes of channels, and a warpgroup's of pixels. They share the registers.
   static constexpr int kMaxFactorBoxes = 2, kMaxOwnBoxesWithFactor = 2;
 
@@ -186,6 +189,7 @@ struct DenseTiling {
   bool clears_inputs;   // The product reaches past the end of a short row.
   int32_t input_row_bytes[2];  // That are loaded, for each term.
   bool keeps_weights;          // Each stage always gets the same weights, so they are loaded once.
+
   bool takes_turns;  // With squares. A tile of several halos needs both warpgroups to free a slot.
   int32_t buffers;   // Of each warpgroup, for its output.
   int32_t buffer_bytes;
@@ -244,6 +248,7 @@ struct DenseConv {
 struct DenseFactor {
   const void* data = nullptr;
   int32_t channels = 0, gap = 0;
+  bool is_pending = false;    // On wgmma alone.
   float* partials = nullptr;  // As a DenseWgrad's, with a split_k of tiling.partials().
 };
 
@@ -263,12 +268,12 @@ void launch_dense_eval(const Stream& stream, const DenseConv& conv, const Normal
 // conv_store.cu: writes y, and its moments unless `partials` is null.
 void launch_dense_store(const Stream& stream, const DenseConv& conv, Moments* partials);
 
-// conv_store.cu: the same for a plain matrix product, whose input is the y that `pending` finishes.
-// Its activation must be one that clamps.
+// conv_store.cu: the same on the y that `pending` finishes, whose activation must be one that
+// clamps.
 void launch_dense_store_pending(const Stream& stream, const DenseConv& conv,
                                 const Normalization& pending, Moments* partials);
 
-// conv_recompute.cu: output = grad_output * activation'(scale * batch_norm(y)).
+// conv_recompute.cu: for a 1x1 layer, output = grad_output * activation'(scale * batch_norm(y)).
 void launch_dense_derivative(const Stream& stream, const DenseConv& conv, const Normalization& norm,
                              const void* grad_output);
 

@@ -23,8 +23,10 @@ namespace fcb {
 enum class DenseMode {
   kFprop,
   kPendingFprop,     // A Normalization is first applied to each box of the input.
+  kPendingTaps,      // The same on wgmma in 16 bits, with several taps or with padding.
   kWithShortcut,     // The first term is a product of its own, which makes the addend.
   kDgrad,            // The weights are transposed, and their taps reversed.
+  kPendingDgrad,     // On wgmma in 16 bits. The second term's input is pending.
   kDgradWithFactor,  // In 16 bits. Each box can be multiplied by the factor's rows for its pixels.
   kDgradInPhases,    // A tile is a product for each of the Phases, one after the other.
 };
@@ -39,7 +41,7 @@ struct DenseAddend {
 struct DenseParams {
   DenseConv conv;
   DenseAddend addend;
-  Normalization pending;
+  Normalization pending;     // Of an input, or of the factor.
   uint32_t* mask = nullptr;  // Of the output, which box.write_mask fills.
   DenseFactor factor;
 };

@@ -113,8 +113,7 @@ std::optional<Choice<DenseWgrad>> plan_matmul_wgrad(const LayerFacts& layer, boo
                                                     const DeviceFacts& device) {
   const DenseConv forward = describe_dense(layer);
   const Patches& input = forward.terms[0].patches;
-  const bool is_pointwise = input.taps() == 1 && input.height.padding + input.width.padding == 0;
-  const bool is_served = has_pending_input ? is_pointwise : input.is_matrix;
+  const bool is_served = has_pending_input ? input.is_pointwise() : input.is_matrix;
   if (!is_served || too_wide_for_wgrad(layer.shape)) return std::nullopt;
   const Patches grad_y = Patches::matrix(input.pixels(), forward.out_channels);
   auto [wgrad, cycles] =

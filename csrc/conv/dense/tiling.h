@@ -25,7 +25,9 @@ std::optional<DenseConv> describe_dense_dgrad(const LayerFacts& layer, const Dev
 // What a kernel does besides convolving.
 struct DenseWork {
   enum Epilogue { kPlain, kWithAddend, kWithShortcut, kStore } epilogue = kPlain;
-  bool has_mask = false, has_pending_input = false, is_dgrad = false;
+  bool has_mask = false;
+  bool has_pending_input = false;  // Of a dgrad, that is the factor, or else the second term's.
+  bool is_dgrad = false;
   int32_t factor_channels = 0;  // For each of the layer's own pixels. See takes_factor.
 };
 
@@ -51,6 +53,13 @@ inline double reducing_cycles(int64_t partial_bytes, const DeviceFacts& device) 
 // Whether a 1x1 layer has too many channels for the kernels that add up a wgrad's partials.
 inline bool too_wide_for_wgrad(const ConvShape& shape) {
   return shape.in_channels > 2048 || shape.out_channels > 1 << 16;
+}
+
+// Whether fprop can take a pending input through several taps, or with padding. Its table of
+// Affines must leave room for the stages.
+inline bool takes_pending_taps(const LayerFacts& layer, const DeviceFacts& device) {
+  return takes_wgmma(layer.dtype, device) && layer.shape.taps() <= DenseTiling::kMaxPendingTaps &&
+         !too_wide_for_wgrad(layer.shape);
 }
 
 // For a convolution that the dense kernels serve. Empty unless it is a plain matrix product, whose

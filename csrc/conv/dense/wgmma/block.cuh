@@ -9,13 +9,14 @@
 //   producer  --full-->  2 consumer warpgroups  --written-->  a store warp for each: stores a box,
 //             <-empty--                         <---ready---  then refills it with the addend
 //
-// With Squares, a stage holds only weights. The input's halos are in a second ring, the side,
+// With kSquares, a stage holds only weights. The input's halos are in a second ring, the side,
 // behind the buffers. All taps of those channels are consecutive steps on one halo. If all the
 // weights fit, their ring goes round only once, and nothing waits between the taps.
 //
 // With a factor, a slot of the side has its rows for a tile, until the tile's epilogue is over.
 //
-// A pending input has a table of its channels' Affines behind the buffers.
+// A pending input or factor is activated in place: conv/dense/wgmma/pending.cuh. An input has a
+// table of its channels' Affines behind the side.
 //
 // With split_k, the blocks of a cluster take turns at the steps of one box. The first gets the
 // others' sums, behind its buffers, and adds them in a fixed order.
@@ -41,13 +42,14 @@ __device__ __forceinline__ DenseTile share_of(const DenseConv& conv, const Dense
   return {tile.pixel_box + warpgroup * first, warpgroup ? tile.pixel_boxes - first : first};
 }
 
-template <class T, DenseMode kMode>
+template <class T, DenseMode kMode, bool kSquares>
 class Block {
  protected:
   static constexpr int kThreads = 3 * 128;
   static constexpr bool kHasFactor = kMode == DenseMode::kDgradWithFactor;
   static constexpr bool kHasPhases = kMode == DenseMode::kDgradInPhases;
-  static constexpr bool kIsDgrad = kMode == DenseMode::kDgrad || kHasFactor || kHasPhases;
+  static constexpr bool kIsDgrad =
+      kMode == DenseMode::kDgrad || kMode == DenseMode::kPendingDgrad || kHasFactor || kHasPhases;
   static constexpr bool kHasShortcut = kMode == DenseMode::kWithShortcut;
   static constexpr bool kTransposes = kIsDgrad && !kIsFloat32<T>;
   static constexpr int kRowChannels = kRowBytes / sizeof(T), kPanels = kBoxSize / kRowChannels;
@@ -79,6 +81,8 @@ class Block {
       barriers().side_full[threadIdx.x].init(1);
       barriers().side_empty[threadIdx.x].init(8);
       barriers().turn[threadIdx.x].init(4);
+      if (kHasFactor || kMode == DenseMode::kPendingTaps)
+        barriers().activated[threadIdx.x].init(tiling_.takes_turns ? 4 : 8);
     }
     if (threadIdx.x < 2 * DenseTiling::kMaxBuffers) {
       barriers().ready[threadIdx.x % 2][threadIdx.x / 2].init(1);
@@ -92,13 +96,13 @@ class Block {
       if (params.addend.data) cute::prefetch_tma_descriptor(&params.addends[0]);
       if (kIsDgrad) barriers().zeros = {};
     }
-    if (threadIdx.x == 64) prefetch_weights();
     if (tiling_.clears_inputs) clear_inputs();
     if constexpr (kHasFactor) {
       if (threadIdx.x < 64) barriers().ones[threadIdx.x] = pack_pair<T>(1, 1);
       fence_async_proxy();
     }
     split_k() > 1 ? cute::cluster_sync() : __syncthreads();
+    if (threadIdx.x == kThreads - 32) prefetch_weights();
     wait_for_previous_kernel();
     steps_ = split_k() > 1 ? ceil_div<int>(tiling_.steps - blockIdx.z, split_k()) : tiling_.steps;
     if constexpr (kIsDgrad) {
@@ -108,7 +112,9 @@ class Block {
     }
   }
 
-  __device__ int split_k() const { return kMode == DenseMode::kFprop ? tiling_.split_k : 1; }
+  __device__ int split_k() const {
+    return kMode == DenseMode::kFprop && !kSquares ? tiling_.split_k : 1;
+  }
   __device__ int phases() const { return kHasPhases ? params_.conv.phases.count() : 1; }
   __device__ bool writes() const { return split_k() == 1 || blockIdx.z == 0; }
 
@@ -116,8 +122,8 @@ class Block {
     Barrier full[DenseTiling::kMaxStages], empty[DenseTiling::kMaxStages];
     Barrier ready[2][DenseTiling::kMaxBuffers], written[2][DenseTiling::kMaxBuffers];
     Barrier side_full[DenseTiling::kSideSlots], side_empty[DenseTiling::kSideSlots];
-    Barrier turn[2], summed;
-    cute::uint128_t zeros;
+    Barrier activated[DenseTiling::kSideSlots], turn[2], summed;
+    cute::uint128_t zeros, nowhere;
     alignas(128) uint32_t ones[64];
   };
   static_assert(sizeof(Barriers) <= kBarrierBytes);
@@ -130,9 +136,6 @@ class Block {
     return shared_at(buffers_) + (2 * slot + warpgroup) * (kPanels * kPanelBytes);
   }
 
-  __device__ bool has_squares() const {
-    return (kMode == DenseMode::kFprop || kMode == DenseMode::kDgrad) && tiling_.squares;
-  }
   __device__ uint32_t* mask_at(int warpgroup, int slot) const {
     return reinterpret_cast<uint32_t*>(buffer_at(0, tiling_.buffers) +
                                        (2 * slot + warpgroup) * tiling_.mask_bytes);
@@ -154,9 +157,9 @@ class Block {
  private:
   // What TMA leaves of a short row meets weights of zero, and so must be finite.
   __device__ __forceinline__ void clear_inputs() const {
-    uint4* const first = reinterpret_cast<uint4*>(has_squares() ? side_at(0) : stage_at(0));
-    const int bytes = has_squares() ? DenseTiling::kSideSlots * tiling_.side_bytes
-                                    : tiling_.stages * tiling_.stage_bytes;
+    uint4* const first = reinterpret_cast<uint4*>(kSquares ? side_at(0) : stage_at(0));
+    const int bytes = kSquares ? DenseTiling::kSideSlots * tiling_.side_bytes
+                               : tiling_.stages * tiling_.stage_bytes;
 #pragma unroll 4
     for (int i = threadIdx.x; i < bytes / kVectorBytes; i += kThreads) first[i] = {};
     fence_async_proxy();

@@ -33,15 +33,14 @@ class BoxWalk {
   DenseTile rest_{};
 };
 
-template <class T, DenseMode kMode>
-class Feeder : Block<T, kMode> {
-  using Base = Block<T, kMode>;
+template <class T, DenseMode kMode, bool kSquares>
+class Feeder : Block<T, kMode, kSquares> {
+  using Base = Block<T, kMode, kSquares>;
   using Base::barriers, Base::buffer_at, Base::factor_at, Base::mask_at, Base::side_at,
       Base::stage_at;
-  using Base::has_squares, Base::phases, Base::split_k, Base::writes, Base::params_, Base::steps_,
-      Base::tiling_;
   using Base::kHasFactor, Base::kHasPhases, Base::kIsDgrad, Base::kPanels, Base::kRowChannels,
       Base::kTransposes;
+  using Base::phases, Base::split_k, Base::writes, Base::params_, Base::steps_, Base::tiling_;
   using typename Base::Feed;
 
  public:
@@ -54,9 +53,9 @@ class Feeder : Block<T, kMode> {
     const bool adds_remainder = steps_ > tiling_.steps;
     bool needs_weights = true;
     for (int index = blockIdx.y; index < tiling_.tiles; index += tiling_.grid_n) {
-      if (has_squares()) load_squares({tiling_, index}, needs_weights, feed);
+      if (kSquares) load_squares({tiling_, index}, needs_weights, feed);
 #pragma unroll 1
-      for (int term = 0; term < (has_squares() ? 0 : terms + adds_remainder); ++term) {
+      for (int term = 0; term < (kSquares ? 0 : terms + adds_remainder); ++term) {
         const CUtensorMap& weights = term < terms ? params_.weights[term] : params_.remainder;
         load_term({tiling_, index}, min(term, terms - 1), weights, needs_weights, feed.stage);
       }
@@ -101,7 +100,7 @@ class Feeder : Block<T, kMode> {
     if constexpr (kHasPhases) {
       use(Cell(params_.conv.terms[0].patches, pixel_box * kBoxSize));
     } else {
-      has_squares() ? use(Square(tiling_.squares, pixel_box)) : use(pixel_box * kBoxSize);
+      kSquares ? use(Square(tiling_.squares, pixel_box)) : use(pixel_box * kBoxSize);
     }
   }
 

@@ -138,13 +138,15 @@ __device__ __forceinline__ void send_to_first_block(const float* values, float4*
       : "memory");
 }
 
+__device__ __forceinline__ void store_matrices(cute::uint128_t* row, const uint32_t* words) {
+  cute::SM90_U16x8_STSM_T::copy(words[0], words[1], words[2], words[3], *row);
+}
+
 // TMA may read the words after the next barrier.
 __device__ __forceinline__ void write_box(char* box, const PanelWords& words) {
 #pragma unroll
-  for (int i = 0; i < 16; i += 4) {
-    cute::SM90_U16x8_STSM_T::copy(words[i], words[i + 1], words[i + 2], words[i + 3],
-                                  own_vector(box, own_box_pixel())[i * 32]);
-  }
+  for (int i = 0; i < 16; i += 4)
+    store_matrices(own_vector(box, own_box_pixel()) + i * 32, words + i);
   fence_async_proxy();
 }
 

@@ -2,20 +2,21 @@
 // the consumers' part. conv/dense/wgmma/block.cuh has the picture.
 #pragma once
 
-#include "conv/dense/prologue.cuh"
 #include "conv/dense/wgmma/feeder.cuh"
+#include "conv/dense/wgmma/pending.cuh"
 
 namespace fcb::wgmma {
 
-template <class T, DenseMode kMode>
-class Loop : Block<T, kMode> {
-  using Base = Block<T, kMode>;
+template <class T, DenseMode kMode, bool kSquares = false>
+class Loop : Block<T, kMode, kSquares> {
+  using Base = Block<T, kMode, kSquares>;
   using Base::barriers, Base::buffer_at, Base::factor_at, Base::mask_at, Base::side_at,
       Base::stage_at;
-  using Base::has_squares, Base::phases, Base::split_k, Base::writes, Base::params_, Base::steps_,
-      Base::tiling_, Base::warpgroup_;
   using Base::kHasFactor, Base::kHasPhases, Base::kHasShortcut, Base::kTransposes;
+  using Base::phases, Base::split_k, Base::writes, Base::params_, Base::steps_, Base::tiling_,
+      Base::warpgroup_;
   using typename Base::Feed;
+  using Arrivals = wgmma::Arrivals<T, kMode, kSquares>;
   static constexpr int kMaxOwnBoxes =
       kHasFactor ? DenseTiling::kMaxOwnBoxesWithFactor : DenseTiling::kMaxTileN;
 
@@ -31,6 +32,8 @@ class Loop : Block<T, kMode> {
     bool is_output;   // Or else a shortcut's addend.
     uint32_t factor;  // The place of its rows.
     int phase;
+    PipelineState side;
+    bool is_whole;
 
     __device__ char* data() const { return loop.buffer_at(loop.warpgroup_, slot); }
     __device__ uint32_t& mask() const {
@@ -92,6 +95,7 @@ class Loop : Block<T, kMode> {
     __device__ __forceinline__ void multiply_by_factor(PanelWords& left, float (&sums)[kSize],
                                                        float (&totals)[4],
                                                        Meanwhile meanwhile) const {
+      if (loop.params_.factor.is_pending) loop.barriers().activated[side.slot].wait(side.phase);
       pin(left), pin(sums), pin(totals);
       cute::warpgroup_arrive();
 #pragma unroll
@@ -107,8 +111,9 @@ class Loop : Block<T, kMode> {
     }
 
     __device__ __forceinline__ uint32_t held_pixels() const {
+      if (is_whole) return kAllHeld;
       const Patches& patches = loop.params_.conv.terms[0].patches;
-      if (!loop.has_squares()) return held_of_run(patches.pixels() - pixel_box * kBoxSize);
+      if (!kSquares) return held_of_run(patches.pixels() - pixel_box * kBoxSize);
       const Squares& squares = loop.tiling_.squares;
       const Square square(squares, pixel_box);
       return held_of_square(squares.out_height - square.row,
@@ -133,12 +138,11 @@ class Loop : Block<T, kMode> {
     if (loop.warpgroup_ == 2) {
       cutlass::arch::warpgroup_reg_dealloc<56>();
       const int warp = uniform(threadIdx.x / 32 % 4);
-      const Feeder<T, kMode> feeder(loop);
+      const Feeder<T, kMode, kSquares> feeder(loop);
       if (warp < 3 && cute::elect_one_sync())
         warp == 2 ? feeder.producer() : feeder.store_warp(warp);
     } else {
       cutlass::arch::warpgroup_reg_alloc<224>();
-      if constexpr (kMode == DenseMode::kPendingFprop) loop.fill_affines();
       auto state = start(loop.channel());
       loop.consumer(state, finish, make_addend);
       if (loop.writes()) end(state, loop.channel(), loop.partial());
@@ -154,6 +158,15 @@ class Loop : Block<T, kMode> {
   // Its row in a table of tiling.partials() results for each channel.
   __device__ int partial() const {
     return tiling_.tile_m == 2 ? blockIdx.y : 2 * blockIdx.y + warpgroup_;
+  }
+
+  // How many boxes from this one on, down its strip, lie wholly inside the tensor.
+  __device__ __forceinline__ int whole_from(int pixel_box) const {
+    const Patches& patches = params_.conv.terms[0].patches;
+    if (!kSquares) return uint32_t(patches.pixels()) / kBoxSize - pixel_box;
+    const Square square(tiling_.squares, pixel_box);
+    const bool is_cut = square.column + Squares::kSide > patches.out_width.value;
+    return is_cut ? 0 : uint32_t(tiling_.squares.out_height - square.row) / Squares::kSide;
   }
 
   __device__ __forceinline__ int steps_of(int product) const {
@@ -194,18 +207,22 @@ class Loop : Block<T, kMode> {
     Feed feed;
     PipelineState buffer;
     const int weights = channel() - first_channel(tiling_);
+    Arrivals arrivals(*this);
+    const auto activator = arrivals.factor_activator();
+    const auto await_factor = [&] { arrivals.await_factor(activator, feed.side); };
     // Tiles of all widths share the sums, and so the epilogue's code, which a launch fetches anew.
     float sums[32 * kMaxOwnBoxes] = {};
     for (int index = blockIdx.y; index < tiling_.tiles; index += tiling_.grid_n) {
       const DenseTile tile(tiling_, index), own = share_of(params_.conv, tile, warpgroup_);
+      arrivals.begin(tile);
       if (own.pixel_boxes == 0) {
-        skip(tile, feed);
-        await_factor(feed.side), release_factor(feed.side);
+        skip(arrivals, feed);
+        await_factor(), release_factor(feed.side);
         continue;
       }
-      const int before = own.pixel_box - tile.pixel_box;
-      const int pixels = has_squares() ? before * Squares::kSide * tiling_.squares.halo_width
-                                       : (tiling_.tile_m + before) * kBoxSize;
+      const int before = own.pixel_box - tile.pixel_box, whole_boxes = whole_from(own.pixel_box);
+      const int pixels = kSquares ? before * Squares::kSide * tiling_.squares.halo_width
+                                  : (tiling_.tile_m + before) * kBoxSize;
       // A shortcut's product comes first, and leaves its boxes in the buffers.
       const PipelineState first_buffer = buffer;
 #pragma unroll 1
@@ -213,13 +230,15 @@ class Loop : Block<T, kMode> {
         const bool is_output = product >= kHasShortcut;
         const int steps = steps_of(product);
         with_cleared(sums, own.pixel_boxes, [&](auto& used) {
-          if (has_squares()) return multiply_squares(weights, pixels, feed, used);
-          multiply_runs(tile, steps, weights, pixels, feed.stage, used);
+          if constexpr (kSquares) {
+            multiply_squares(arrivals, weights, pixels, feed, used);
+          } else {
+            multiply_runs(arrivals, steps, weights, pixels, feed.stage, used, await_factor);
+          }
         });
         auto& y = reinterpret_cast<BoxValues&>(sums);
         if (split_k() > 1 && !add_splits(y)) return;
         if (kHasShortcut) buffer = first_buffer;
-        await_factor(feed.side);
 #pragma unroll 1
         for (int pixel_box = 0;;) {
           barriers().ready[warpgroup_][buffer.slot].wait(buffer.phase);
@@ -230,7 +249,9 @@ class Loop : Block<T, kMode> {
               channel(),
               is_output,
               kHasFactor ? uniform(place_of(factor_at(feed.side.slot, before + pixel_box))) : 0,
-              product};
+              product,
+              feed.side,
+              pixel_box < whole_boxes};
           if constexpr (kHasShortcut) {
             if (!is_output) make_addend(state, box, y);
           }
@@ -242,10 +263,6 @@ class Loop : Block<T, kMode> {
         release_factor(feed.side);
       }
     }
-  }
-
-  __device__ __forceinline__ void await_factor(const PipelineState& side) const {
-    if constexpr (kHasFactor) barriers().side_full[side.slot].wait(side.phase);
   }
 
   __device__ __forceinline__ void release_factor(PipelineState& side) const {
@@ -270,45 +287,7 @@ class Loop : Block<T, kMode> {
 
   // With squares, once the ring of weights has gone round for good.
   __device__ bool holds_weights(const Feed& feed) const {
-    return has_squares() && tiling_.keeps_weights && feed.stage.phase == 1;
-  }
-
-  __device__ float4* affines() const { return reinterpret_cast<float4*>(side_at(0)); }
-
-  // Run by both consumer warpgroups.
-  __device__ __forceinline__ void fill_affines() const {
-    const int channels = params_.conv.terms[0].patches.channels;
-#pragma unroll 1
-    for (int channel = threadIdx.x; channel < tiling_.steps * kBoxSize; channel += 2 * 128) {
-      const Affine affine = pending_affine(params_.pending, channel, channels, params_.conv.stack);
-      affines()[channel] = {affine.mean, affine.gain, affine.shift};
-    }
-    cutlass::arch::NamedBarrier::sync(2 * 128, 2);
-  }
-
-  // Returns once the step's operands can be multiplied. Warpgroups that read the same pixels share
-  // the work on a pending input.
-  __device__ __forceinline__ void await_step(const DenseTile& tile, int step,
-                                             const PipelineState& stage) const {
-    if constexpr (kMode == DenseMode::kPendingFprop) {
-      const BoxActivator<T> activator(params_.pending.activation, [&](int channel) {
-        const float4 entry = affines()[step * kBoxSize + channel];
-        return Affine{entry.x, entry.y, entry.z};
-      });
-      const int half = (tile.pixel_boxes + 1) / 2;
-      barriers().full[stage.slot].wait(stage.phase);
-#pragma unroll 1
-      for (int i = warpgroup_ * half; i < (warpgroup_ ? tile.pixel_boxes : half); ++i) {
-        char* const box = stage_at(stage.slot) + (tiling_.tile_m + i) * kBoxBytes;
-        PanelWords words;
-        read_box<T>(box, words);
-        activator.apply(words);
-        write_box(box, words);
-      }
-      cutlass::arch::NamedBarrier::sync(128 * tiling_.tile_m, tiling_.tile_m == 2 ? 0 : warpgroup_);
-    } else {
-      barriers().full[stage.slot].wait(stage.phase);
-    }
+    return kSquares && tiling_.keeps_weights && feed.stage.phase == 1;
   }
 
   // The products of a step, or of a filter row's taps, on the operands at those places in shared
@@ -333,24 +312,26 @@ class Loop : Block<T, kMode> {
     tiling_.is_shallow ? issue_all(cute::_2{}) : issue_all(cute::_4{});
   }
 
-  // `weights` and `pixels` are the operands' first rows in a stage.
-  template <int kSize>
-  __device__ __forceinline__ void multiply_runs(const DenseTile& tile, int steps, int weights,
+  // `weights` and `pixels` are the operands' first rows in a stage. `meanwhile` runs beside the
+  // last step.
+  template <int kSize, class Meanwhile>
+  __device__ __forceinline__ void multiply_runs(Arrivals& arrivals, int steps, int weights,
                                                 int pixels, PipelineState& stage,
-                                                float (&sums)[kSize]) const {
+                                                float (&sums)[kSize], Meanwhile meanwhile) const {
     const uint32_t first_weights = uniform(place_of(stage_at(0)) + weights * kRowPlaces);
     const uint32_t first_pixels = uniform(place_of(stage_at(0)) + pixels * kRowPlaces);
     int previous = 0, step = 0;
 #pragma unroll 1
     do {
       const uint32_t offset = stage.slot * stage_places();
-      await_step(tile, step, stage);
+      arrivals.await_step(step, stage);
       issue(first_weights + offset, first_pixels + offset, 8, sums);
       cute::warpgroup_wait<1>();
       arrive_as_warp(barriers().empty[previous], step > 0);
       previous = stage.slot;
       stage.advance(tiling_.stages);
     } while (++step < steps);
+    meanwhile();
     cute::warpgroup_wait<0>();
     pin(sums);
     arrive_as_warp(barriers().empty[previous]);
@@ -358,8 +339,8 @@ class Loop : Block<T, kMode> {
 
   // Here `pixels` is a row of the halo.
   template <int kSize>
-  __device__ __forceinline__ void multiply_squares(int weights, int pixels, Feed& feed,
-                                                   float (&sums)[kSize]) const {
+  __device__ __forceinline__ void multiply_squares(Arrivals& arrivals, int weights, int pixels,
+                                                   Feed& feed, float (&sums)[kSize]) const {
     static_assert(DenseTiling::kSideSlots == 2);
     const Squares& squares = tiling_.squares;
     const Patches& patches = params_.conv.terms[0].patches;
@@ -373,7 +354,7 @@ class Loop : Block<T, kMode> {
         uint32_t input = uniform(place_of(side_at(halo.slot)) + pixels * kRowPlaces);
         const int first_step = step, end = step + patches.taps();
         int column = 0;
-        barriers().side_full[halo.slot].wait(halo.phase);
+        if (step > 0) arrivals.await_halo(halo);
 #pragma unroll 1
         do {
           if (!is_held) barriers().full[stage.slot].wait(stage.phase);
@@ -402,6 +383,7 @@ class Loop : Block<T, kMode> {
       arrive_as_warp(barriers().side_empty[halo.slot ^ 1]);
       if (!is_held) arrive_as_warp(barriers().empty[previous]);
     };
+    arrivals.await_halo(halo);
     if (!holds_weights(feed)) return walk(std::false_type{}, cute::_1{});
     // One tap of a narrow product is over before the loop has come round.
     if constexpr (kSize <= 64) {
@@ -423,19 +405,19 @@ class Loop : Block<T, kMode> {
 
   __device__ uint32_t stage_places() const { return uint32_t(tiling_.stage_bytes) / kVectorBytes; }
 
-  __device__ __forceinline__ void skip(const DenseTile& tile, Feed& feed) const {
+  __device__ __forceinline__ void skip(Arrivals& arrivals, Feed& feed) const {
     const int taps = params_.conv.terms[0].patches.taps();
     const bool is_held = holds_weights(feed);
     if (is_held) await_turn(feed), pass_turn(feed);
 #pragma unroll 1
     for (int step = 0, tap = 0; step < steps_; ++step) {
+      if (kSquares && tap == 0) arrivals.await_halo(feed.side);
       if (!is_held) {
-        await_step(tile, step, feed.stage);
+        arrivals.await_step(step, feed.stage);
         arrive_as_warp(barriers().empty[feed.stage.slot]);
         feed.stage.advance(tiling_.stages);
       }
-      if (!has_squares() || ++tap < taps) continue;
-      barriers().side_full[feed.side.slot].wait(feed.side.phase);
+      if (!kSquares || ++tap < taps) continue;
       arrive_as_warp(barriers().side_empty[feed.side.slot]);
       tap = 0, feed.side.advance(DenseTiling::kSideSlots);
     }

@@ -28,6 +28,7 @@ bool cut_squares(const Patches& patches, int multiprocessors, DenseTiling& tilin
   tiling.tile_n = down / places, tiling.longer_tiles = down % places;
 
   squares.halo_width = kSide + (width.kernel - 1) * width.dilation;
+  squares.halo_columns = Divisor(squares.halo_width);
   squares.halo_height = kSide * ceil_div<int>(down, places) + (height.kernel - 1) * height.dilation;
   squares.halo_bytes = round_up(squares.halo_width * squares.halo_height * kRowBytes, 1024);
   tiling.side_bytes = squares.halo_bytes;
@@ -57,11 +58,23 @@ void share_memory(const DenseWork& work, const DeviceFacts& device, DenseTiling&
                             DenseTiling::kMaxBuffers);
 }
 
+// Of activating a tile's pending input or factor. Each warpgroup has half of the boxes.
+double prologue_cycles(const DenseConv& conv, int pixel_boxes) {
+  constexpr double kBoxCycles = 250, kPaddedBoxCycles = 400;
+  const DenseTiling& tiling = conv.tiling;
+  const Patches& patches = conv.terms[conv.term_count - 1].patches;
+  if (tiling.factor_boxes) return ceil_div(tiling.factor_boxes * pixel_boxes, 2) * kBoxCycles;
+  if (tiling.squares)
+    return patches.channel_boxes() * 0.5 * tiling.side_bytes / kBoxBytes * kPaddedBoxCycles;
+  return patches.steps(2) * ceil_div(pixel_boxes, 2) *
+         (patches.is_pointwise() ? kBoxCycles : kPaddedBoxCycles);
+}
+
 // A soft maximum of the busiest block's time and device memory's. Fitted to an H100.
 double estimate_cycles(const DenseConv& conv, const DenseWork& work, const DeviceFacts& device,
                        double pixel_load = 1) {
   constexpr double kBoxProductCycles = 142, kBoxLoadCycles = 142, kStraddling = 1.5;
-  constexpr double kBoxPrologueCycles = 250, kTileCycles = 320, kStartCycles = 8300;
+  constexpr double kTileCycles = 320, kStartCycles = 8300;
   const DenseTiling& tiling = conv.tiling;
   const double pixels = conv.terms[0].patches.pixels();
   const int bytes = element_bytes(conv.dtype), phases = conv.phases.count();
@@ -76,6 +89,8 @@ double estimate_cycles(const DenseConv& conv, const DenseWork& work, const Devic
     input_bytes += bytes * std::min(image, pixels * patches.taps()) * patches.channels;
   }
   input_bytes += bytes * pixels * conv.stack * work.factor_channels;
+  if (work.is_dgrad && tiling.table_bytes)
+    input_bytes -= bytes * pixels * conv.out_channels;  // That is the addend too.
   const bool adds = work.epilogue == DenseWork::kWithAddend;
   constexpr double kEpilogueCycles[] = {740, 1040, 1500, 610};  // Of a box, by the kind.
   const double box_epilogue =
@@ -83,9 +98,9 @@ double estimate_cycles(const DenseConv& conv, const DenseWork& work, const Devic
       (tiling.factor_boxes ? (1 + tiling.factor_boxes) * kBoxProductCycles : 0);
   const auto tile_cycles = [&](int pixel_boxes) {
     const int own_boxes = ceil_div(pixel_boxes * tiling.tile_m, 2);
-    const double prologue = work.has_pending_input * ceil_div(pixel_boxes, 2) * kBoxPrologueCycles;
+    const double prologue = work.has_pending_input ? prologue_cycles(conv, pixel_boxes) : 0;
     const double depth = tiling.squares && tiling.is_shallow ? 0.6 : 1;
-    const double tensor = tiling.steps * (2 * own_boxes * depth * kBoxProductCycles + prologue);
+    const double tensor = tiling.steps * 2 * own_boxes * depth * kBoxProductCycles + prologue;
     const double input = !tiling.squares ? pixel_boxes * pixel_load
                                          : 1.0 * tiling.squares.halo_bytes / kBoxBytes /
                                                conv.terms[0].patches.taps();
@@ -106,7 +121,7 @@ double estimate_cycles(const DenseConv& conv, const DenseWork& work, const Devic
 }
 
 // Unless they are slower than the tiling that the convolution has.
-std::optional<Choice<DenseConv>> try_squares(const DenseConv& runs, const DenseWork& work,
+std::optional<Choice<DenseConv>> try_squares(const DenseConv& runs, DenseWork work,
                                              const DeviceFacts& device) {
   // What a tap's box costs beside a plain one. cuDNN pays as much, and neither estimate has it.
   constexpr double kIm2colLoad = 1.6;
@@ -118,8 +133,11 @@ std::optional<Choice<DenseConv>> try_squares(const DenseConv& runs, const DenseW
   conv.tiling.takes_turns = conv.tiling.steps == conv.terms[0].patches.taps();
   share_memory(work, device, conv.tiling);
   const double cycles = estimate_cycles(conv, work, device);
-  if (cycles >= estimate_cycles(runs, work, device, kIm2colLoad)) return std::nullopt;
-  return {{conv, std::min(cycles, estimate_cycles(runs, work, device))}};
+  // The choice is that of a written input, which keeps the order of the sums.
+  work.has_pending_input = false;
+  const double plain = estimate_cycles(conv, work, device);
+  if (plain >= estimate_cycles(runs, work, device, kIm2colLoad)) return std::nullopt;
+  return {{conv, cycles - plain + std::min(plain, estimate_cycles(runs, work, device))}};
 }
 
 // Where each box of the output has a block, and most multiprocessors have none.
@@ -159,7 +177,9 @@ Choice<DenseConv> plan(DenseConv conv, const DenseWork& work, const DeviceFacts&
         is_whole ? kRowBytes : loaded_bytes(conv.terms[i].patches.channels, bytes);
     tiling.clears_inputs |= tiling.input_row_bytes[i] < kRowBytes / (tiling.is_shallow ? 2 : 1);
   }
-  tiling.table_bytes = work.has_pending_input * tiling.steps * kBoxSize * kVectorBytes;
+  if (work.has_pending_input && !work.factor_channels)
+    tiling.table_bytes =
+        conv.terms[conv.term_count - 1].patches.channel_boxes() * kBoxSize * kVectorBytes;
   tiling.factor_boxes = ceil_div(conv.stack * work.factor_channels, kBoxSize);
   const auto with_tile_m = [&](int tile_m) -> Choice<DenseConv> {
     tiling.tile_m = tile_m, tiling.grid_m = ceil_div(conv.out_channels, tile_m * kBoxSize);
