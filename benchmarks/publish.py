@@ -1,6 +1,7 @@
 """Merges runs into docs/results.json, and writes the manual's figures and plots from that file."""
 
 import argparse
+import dataclasses
 import functools
 from pathlib import Path
 
@@ -30,7 +31,8 @@ def main() -> None:
         parser.error(str(error))
     for table in new:
         print(f"{table.name}: {len(table.rows)} rows merged, {len(table.lost)} lost in the run")
-    tables = results.merge(tables, new)
+    # Why a row was lost is about that run's machine, and no figure.
+    tables = [dataclasses.replace(table, lost=[]) for table in results.merge(tables, new)]
     texts = {document: render(arguments.root, document, tables) for document in DOCUMENTS}
     plots.draw(tables, arguments.root / "docs/images")
     results.write(stored, tables)
