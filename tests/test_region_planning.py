@@ -15,9 +15,10 @@ from fused_conv_bn.fusion._layer import Recipe
 from fused_conv_bn.fusion._regions import cutting, running
 from fused_conv_bn.fusion._regions.describing import Describer
 from fused_conv_bn.fusion._regions.region import Member, Region
+from tests.edges import bottleneck
 from tests.gpus import GPUS
 from tests.models import step_names
-from tests.regions import sizes_of
+from tests.regions import fused_anew, sizes_of
 
 RELU = Recipe(False, None, 1.0, None, Activation("relu"), False, None)
 
@@ -204,6 +205,17 @@ def test_a_cut_waits_for_a_narrow_value(described_gpu):
     assert len(described_gpu) > 1 and {each.output.shape[1] for each in described_gpu} == {64}
 
 
+def test_blocks_that_are_narrow_inside_share_a_segment(described_gpu):
+    """If each of their gradients counted as a wide one, they would be cut apart."""
+    blocks = []
+    for width in (64, 128):
+        blocks += [bottleneck(2 * width, width, 4 * width, stride=2, kernel=3)]
+        blocks += [bottleneck(4 * width, width, kernel=3) for _ in range(2)]
+    net = nn.Sequential(*blocks).to("meta", torch.bfloat16, memory_format=torch.channels_last)
+    fused_anew(net)(images((64, 128, 96, 96)))
+    assert sizes_of(described_gpu) == [4, 10, 6]
+
+
 def test_a_new_size_plans_only_the_segments_whose_images_are_new(described_gpu):
     chain = narrowing()
     chain(images((2, 32, 64, 64)))
@@ -242,6 +254,19 @@ def test_a_segments_weights_are_cast_in_one_step_and_their_gradients_in_another(
     forward, backward = step_names(program, FORWARD), step_names(program, BACKWARD)
     assert forward.count("copy") == backward.count("copy") == 1
     assert forward[0] == backward[-1] == "copy"
+
+
+@pytest.mark.parametrize("batch, casts", [(1, 6), (1024, 1)])
+def test_inference_casts_weights_together_only_beside_a_large_image(batch, casts, described_gpu):
+    conv, norm = layer(256)
+    with (
+        torch.no_grad(),
+        mock.patch("fused_conv_bn._checks.autocast_dtype", return_value=torch.bfloat16),
+        mock.patch.object(cutting, "segments", lambda _, ids, __: [ids]),
+    ):
+        Chain([(conv.float(), norm.eval())] * 6)(images((batch, 256, 16, 16)))
+    (program,) = described_gpu
+    assert step_names(program, FORWARD).count("copy") == casts
 
 
 def test_an_nchw_segment_transposes_only_at_its_ends(described_gpu):
