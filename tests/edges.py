@@ -13,9 +13,8 @@ from torch import nn
 import fused_conv_bn
 from fused_conv_bn._runtime import gate
 from fused_conv_bn._runtime.program import BACKWARD, FORWARD
-from fused_conv_bn.fusion._regions import cutting
 from tests.gpus import SMALL_AMPERE, SMALL_HOPPER, Gpu
-from tests.regions import Excitation, Sum, cudnn_set, fused_anew, unit
+from tests.regions import Excitation, Sum, cudnn_set, forced_segments, fused_anew, unit
 
 
 @dataclass(frozen=True)
@@ -40,13 +39,9 @@ class Case:
     def planned(self, in_segments_of_one=False, small_gpu=True):
         facts = self.gpu.facts(dependent_launch=self.gpu.architecture >= 90)
         device_facts = (lambda *_: facts) if small_gpu else gate.device_facts
-
-        def segments(region, members, *_):
-            return [range(i, i + 1) for i in members] if in_segments_of_one else [members]
-
         with (
             mock.patch.multiple(gate, device_facts=device_facts, preferred_family=self.family),
-            mock.patch.object(cutting, "segments", segments),
+            forced_segments(of_one=in_segments_of_one),
             cudnn_set(allow_tf32=self.tf32),
             fused_conv_bn.use_route(self.route) if self.route else contextlib.nullcontext(),
         ):

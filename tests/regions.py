@@ -16,6 +16,7 @@ import fused_conv_bn
 from fused_conv_bn import _C
 from fused_conv_bn._runtime import host_steps
 from fused_conv_bn.fusion import _codegen
+from fused_conv_bn.fusion._regions import cutting
 from tests.guards import Guards
 from tests.models import programs_run, randomized
 
@@ -168,6 +169,15 @@ def host_steps_run():
 
     with mock.patch.object(host_steps, "run", record):
         yield names
+
+
+def forced_segments(of_one=False):
+    """No region is cut, or with `of_one` it is cut behind every member."""
+
+    def segments(region, members, *_):
+        return [range(i, i + 1) for i in members] if of_one else [members]
+
+    return mock.patch.object(cutting, "segments", segments)
 
 
 def sizes_of(programs):

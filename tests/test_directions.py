@@ -1,17 +1,15 @@
 """The direction in which steps go through their tensors."""
 
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 from fused_conv_bn._runtime.program import BACKWARD, FORWARD
-from fused_conv_bn.fusion._regions import cutting
 from tests.edges import CASES, INFERENCE_CASES, PORTABLE_CASES, bottleneck, inverted
 from tests.gpus import SMALL_AMPERE, SMALL_HOPPER
-from tests.regions import Setting, Twins, fused_anew, infer, step, unit
+from tests.regions import Setting, Twins, forced_segments, fused_anew, infer, step, unit
 from tests.test_region_planning import described_gpu as described_gpu
 
 HALF = Setting(torch.float16, channels_last=True, kinks=True)
@@ -52,7 +50,7 @@ def test_the_order_breaks_on_the_narrowest_tensor(described_gpu):
     net = nn.Sequential(*(inverted(32, 384, nn.SiLU, kernel=5) for _ in range(3))).eval()
     net.to("meta", torch.bfloat16, memory_format=torch.channels_last)
     input = torch.empty(256, 14, 14, 32, device="meta", dtype=torch.bfloat16).movedim(3, 1)
-    with mock.patch.object(cutting, "segments", lambda _, members, *__: [members]), torch.no_grad():
+    with forced_segments(), torch.no_grad():
         fused_anew(net)(input)
     (program,) = described_gpu
     assert [each.is_backwards for each in program.binary.steps(FORWARD)] == [True, False, True] * 3

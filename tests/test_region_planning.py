@@ -18,7 +18,7 @@ from fused_conv_bn.fusion._regions.region import Member, Region
 from tests.edges import bottleneck
 from tests.gpus import GPUS
 from tests.models import step_names
-from tests.regions import fused_anew, sizes_of
+from tests.regions import forced_segments, fused_anew, sizes_of
 
 RELU = Recipe(False, None, 1.0, None, Activation("relu"), False, None)
 
@@ -180,7 +180,7 @@ def test_segments_are_few_and_take_little_more_memory_than_layers(batch, trains,
         return len(described_gpu), peak_of(described_gpu)
 
     count, peak = planned()
-    with mock.patch.object(cutting, "segments", lambda _, ids, __: [range(i, i + 1) for i in ids]):
+    with forced_segments(of_one=True):
         assert count <= 24 / 3 and peak <= 1.03 * planned()[1] + (8 << 20)
 
 
@@ -212,8 +212,12 @@ def test_blocks_that_are_narrow_inside_share_a_segment(described_gpu):
         blocks += [bottleneck(2 * width, width, 4 * width, stride=2, kernel=3)]
         blocks += [bottleneck(4 * width, width, kernel=3) for _ in range(2)]
     net = nn.Sequential(*blocks).to("meta", torch.bfloat16, memory_format=torch.channels_last)
-    fused_anew(net)(images((64, 128, 96, 96)))
-    assert sizes_of(described_gpu) == [4, 10, 6]
+    input = images((64, 128, 96, 96))
+    with forced_segments():
+        fused_anew(net)(input)
+    uncut = described_gpu.pop()
+    fused_anew(net)(input)
+    assert sizes_of(described_gpu) == [4, 10, 6] and peak_of(described_gpu) < peak_of([uncut])
 
 
 def test_a_new_size_plans_only_the_segments_whose_images_are_new(described_gpu):
@@ -262,7 +266,7 @@ def test_inference_casts_weights_together_only_beside_a_large_image(batch, casts
     with (
         torch.no_grad(),
         mock.patch("fused_conv_bn._checks.autocast_dtype", return_value=torch.bfloat16),
-        mock.patch.object(cutting, "segments", lambda _, ids, __: [ids]),
+        forced_segments(),
     ):
         Chain([(conv.float(), norm.eval())] * 6)(images((batch, 256, 16, 16)))
     (program,) = described_gpu
