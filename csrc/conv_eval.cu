@@ -170,22 +170,24 @@ template <class T>
 __device__ __forceinline__ auto eval_epilogue(const DepthwiseConv& conv, const Normalization& norm,
                                               const Place& place) {
   const int channel = min(place.channel(), conv.shape.out_channels - 2);
-  const Affine affine[2] = {channel_affine(norm, channel), channel_affine(norm, channel + 1)};
+  const float2 affine[2] = {gain_and_shift(norm, channel), gain_and_shift(norm, channel + 1)};
 
   return [&norm, affine](int sample, const float2(&y)[kRun], uint32_t (&words)[kRun]) {
     float z[2 * kRun];
 #pragma unroll
     for (int i = 0; i < 2 * kRun; ++i) {
-      z[i] = affine[i % 2](i % 2 ? y[i / 2].y : y[i / 2].x);
+      z[i] = fmaf(i % 2 ? y[i / 2].y : y[i / 2].x, affine[i % 2].x, affine[i % 2].y);
     }
     if (norm.sample_scale.data) {
       const float scale = load(norm.sample_scale, sample);
 #pragma unroll
       for (float& value : z) value *= scale;
     }
-    activate(norm, z);
+    with_activation(norm, [&](auto activation) {
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) words[i] = pack_pair<T>(z[2 * i], z[2 * i + 1]);
+      for (int i = 0; i < kRun; ++i)
+        words[i] = pack_activated<T>(activation, z[2 * i], z[2 * i + 1]);
+    });
   };
 }
 

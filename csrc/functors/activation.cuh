@@ -152,8 +152,10 @@ __device__ __forceinline__ uint32_t pack_activated(Function activation, float fi
   if constexpr (std::is_same_v<Function, Relu>) {
     return pack_rectified<T>(first, second);
   } else if constexpr (std::is_same_v<Function, Relu6>) {
+    // As bits, since the compiler would convert a 6 to bfloat16 anew each time.
+    const auto sixes = bit_cast<PairOf<T>>(std::is_same_v<T, __half> ? 0x46004600u : 0x40c040c0u);
     const auto rectified = bit_cast<PairOf<T>>(pack_rectified<T>(first, second));
-    return bit_cast<uint32_t>(__hmin2_nan(rectified, twice<T>(6)));
+    return bit_cast<uint32_t>(__hmin2_nan(rectified, sixes));
   } else {
     return pack_pair<T>(activation.value(first), activation.value(second));
   }

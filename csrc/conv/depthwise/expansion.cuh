@@ -4,7 +4,7 @@
 // cores, 16 pixels by one sector of channels at a time, into the rows that the filter then reads.
 // Their padding is zero from the start, and never written.
 //
-//   shared memory:  stages | expanded rows | weights | means, gains, shifts
+//   shared memory:  stages | expanded rows | weights | gains, shifts
 #pragma once
 
 #include "conv/depthwise/pointwise.cuh"
@@ -42,21 +42,22 @@ class ExpandedRows {
   // `row` counts through all samples. It goes `offset` bytes into shared memory.
   __device__ __forceinline__ void copy(const void* tensor, int row, int offset) const {
     const int vectors = of_.filters.vectors.value;
-    const uint4* const source = static_cast<const uint4*>(tensor) +
-                                (int64_t{row} * conv_.shape.in_width + first_) * vectors;
+    const char* const source =
+        advanced(static_cast<const char*>(tensor) + uint32_t(first_ * vectors * kVectorBytes), row,
+                 conv_.shape.in_width * vectors * kVectorBytes);
 #pragma unroll 1
     for (int index = fresh_thread_index(); index < count_ * vectors; index += blockDim.x) {
       const int pixel = of_.filters.vectors.divide(index);
       copy_vector_async(shared_memory() + offset + pixel * of_.filters.pitch +
                             (index - pixel * vectors) * kVectorBytes,
-                        source + index);
+                        advanced(source, index, kVectorBytes));
     }
   }
 
   // Expands the stage's rows [first, last). Run by the whole block, and ends with its barrier.
   __device__ __forceinline__ void expand(int stage, int first, int last) const {
     with_activation(of_.filters.norm, [&](auto activation) {
-      const int thread = fresh_thread_index(), warp = uniform(thread / 32);
+      const uint32_t thread = fresh_thread_index(), warp = uniform(thread / 32);
       const int part = of_.sectors.divide(warp);
       if (part >= of_.parts) return;
 #pragma unroll 1
@@ -83,7 +84,7 @@ class ExpandedRows {
 
   template <class Function>
   __device__ __forceinline__ void expand_sector(Function activation, int stage, int first, int last,
-                                                int sector, int part, int lane) const {
+                                                int sector, int part, uint32_t lane) const {
     const SectorFilters<T> filters(of_.filters, sector, lane);
     const int first_pixel = part * kPixels, step = of_.parts * kPixels;
 #pragma unroll 1
@@ -100,7 +101,7 @@ class ExpandedRows {
         for (int i = 0; i < 2; ++i) {
           const uint2 words = {pack_activated<T>(activation, z[i].x, z[i].y),
                                pack_activated<T>(activation, z[i].z, z[i].w)};
-          store_shared_words_if(lane / 4 + 8 * i < left, target + 8 * i * of_.pitch, words);
+          store_shared_words_if(int(lane / 4) + 8 * i < left, target + 8 * i * of_.pitch, words);
         }
         source += step * of_.filters.pitch, target += step * of_.pitch;
       }

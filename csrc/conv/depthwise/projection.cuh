@@ -3,7 +3,7 @@
 // A block has all the channels of its strip. Each row of the output goes into shared memory, and is
 // multiplied after the next step's barrier, while the next row goes into a second place.
 //
-//   shared memory:  stages | two rows | weights | means, gains, shifts
+//   shared memory:  stages | two rows | weights | gains, shifts
 #pragma once
 
 #include "conv/depthwise/pointwise.cuh"

@@ -75,7 +75,7 @@ PointwiseFilters filters_over(int channels) {
 int place(PointwiseFilters& filters, int sectors, int offset) {
   const int count = sectors * Tiling::kSectorChannels;
   filters.weights_offset = offset, filters.affines_offset = offset + count * filters.pitch;
-  return filters.affines_offset + 3 * count * sizeof(float);
+  return filters.affines_offset + 2 * count * sizeof(float);
 }
 
 // The odd pitch spreads a half warp's stores over the banks.
