@@ -11,7 +11,7 @@ from torch import nn
 
 from fused_conv_bn._runtime import architecture, gate
 from fused_conv_bn._runtime.program import BACKWARD, FORWARD
-from tests.gpus import GPUS
+from tests.gpus import GPUS, Gpu
 from tests.layers import Layer
 from tests.regions import FLOAT32, MIXED, Excitation, Sum, Twins, in_settings, infer, step, unit
 from tests.test_planner import HALF, decision, plan
@@ -56,6 +56,24 @@ def test_slow_memory_has_a_stem_convolve_again(gpu, route):
     assert decision(plan(Layer(**STEM, **HALF, requires_grad=()), gpu)).route == route
     trained = plan(Layer(**STEM, **HALF, requires_grad=("weight",)), gpu)
     assert "y" not in dict(trained.binary.saved)
+
+
+@pytest.mark.parametrize(
+    "size, out_channels, family",
+    [
+        ((256, 512, 14, 14), 512, "resident"),
+        ((256, 1024, 14, 14), 512, "dense"),  # The weights leave room for half of the warps.
+        ((32, 256, 56, 56), 128, "resident"),
+        ((256, 256, 56, 56), 128, "dense"),  # Two blocks read each pixel, far apart in time.
+    ],
+)
+def test_the_resident_kernel_yields_where_it_waits(size, out_channels, family):
+    layer = Layer(size, out_channels, (1, 1), padding=0, training=False, requires_grad=(), **HALF)
+    facts = GPUS["H100"].facts()
+    with mock.patch.object(architecture, "CHOSEN", "8.0"):
+        architecture.limit(facts)
+    with mock.patch.object(Gpu, "facts", lambda _: facts):
+        assert decision(plan(layer, forced="folded")).family == family
 
 
 def test_what_fits_the_l2_cache_is_not_priced_as_slow_memory():

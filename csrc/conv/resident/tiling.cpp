@@ -1,4 +1,4 @@
-// Shares out the resident family's channels and shared memory. The constants are fitted to an H200.
+// Shares out the resident family's channels and shared memory. The constants are fitted to Hopper.
 #include "conv/resident/tiling.h"
 
 namespace fcb {
@@ -49,10 +49,15 @@ double estimate_cycles(const ResidentConv& conv, int32_t residual_channels,
                       finished_groups(conv) * kEpilogueCycles * (shares_lines ? kSharedLines : 1);
   const int pixels = conv.layer.patches.pixels();
   const int tiles = ceil_div(groups_of(pixels), tiling.blocks);
-  const double busiest =
-      tile * std::max<double>(tiles, kWarpsToFill * ceil_div(tiles, tiling.warps));
+  // Where the weights leave room for few warps, their waits show beside fast tensor cores.
+  const double missing_warps = 1 - 1.0 * tiling.warps / Tiling::most_warps(conv.leader_count);
+  const double busiest = tile * (1 + missing_warps * mma_rate(device) / 2900) *
+                         std::max<double>(tiles, kWarpsToFill * ceil_div(tiles, tiling.warps));
+  // On a long way, blocks that read the same pixels drift further apart than the L2 cache holds.
+  const double bytes = 2 * channels * pixels;
+  const double drift = tiling.grid_m > 1 ? 0.12 * std::min(0.1 * bytes / device.l2_bytes, 1.0) : 0;
   return kStartCycles + weight_slabs(conv) * kWeightSlabCycles +
-         soft_maximum(busiest, 1.07 * memory_cycles(2 * channels * pixels, device));
+         soft_maximum(busiest, 1.07 * (1 + drift) * memory_cycles(bytes, device));
 }
 
 // A block has at most so many.
