@@ -133,6 +133,15 @@ def test_a_value_that_is_pending_in_one_pass_is_neither_applied_by_a_pass_nor_ke
     assert 0 not in writers
 
 
+@pytest.mark.parametrize("name", ["half_empty", "deep"])
+def test_a_pending_input_keeps_four_stages_beside_its_table(name, described_gpu):
+    plan(CASES[f"pending-{name}-ReLU"])
+    (program,) = described_gpu
+    steps = program.binary.steps(FORWARD)
+    (tiles,) = (dict(step.tiles) for step in steps if step.name == "store_pending")
+    assert tiles["stages"] == 4 and (tiles["buffers"] == 1) == (name == "deep")
+
+
 @pytest.mark.parametrize(
     "pool, size, is_spread",
     [

@@ -19,6 +19,10 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 // For a value that is the same across the warp: lets the compiler keep it in a uniform register.
 __device__ __forceinline__ uint32_t uniform(uint32_t value) { return __reduce_or_sync(~0u, value); }
 
+// Keeps a value in a register, where ptxas would derive it again in each turn of a loop. The whole
+// warp must call it.
+__device__ __forceinline__ uint32_t kept(uint32_t value) { return __shfl_xor_sync(~0u, value, 0); }
+
 // threadIdx.x, read here and now. What is derived from it then stays inside its loop, where the
 // compiler would hoist it out and spill it.
 __device__ __forceinline__ uint32_t fresh_thread_index() {

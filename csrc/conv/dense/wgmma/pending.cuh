@@ -27,10 +27,16 @@ class Arrivals : Block<T, kMode, kSquares> {
 
   __device__ __forceinline__ void begin(const DenseTile& tile) {
     tile_ = tile, channel_ = 0;
-    if constexpr (kPads) {
-      const int pixel = (tile.pixel_box + own_boxes().pixel_box) * kBoxSize + threadIdx.x % 32;
-      taps_ = {taps_inside(pixel), taps_inside(pixel + 32), taps_inside(pixel + 64),
-               taps_inside(pixel + 96)};
+    if constexpr (kHasPendingInput && !kSquares) {
+      const DenseTile own = own_boxes();
+      char* const boxes = stage_at(0) + (tiling_.tile_m + own.pixel_box) * kBoxBytes;
+      vectors_ = kept(shared_address(own_part(boxes)));
+      entries_ = kept(shared_address(table() + own_box_channel()));
+      count_ = kept(own.pixel_boxes);
+      if constexpr (kPads) {
+        const int pixel_box = tile.pixel_box + own.pixel_box;
+        first_taps_ = taps_of_box(pixel_box), second_taps_ = taps_of_box(pixel_box + 1), tap_ = 1;
+      }
     }
   }
 
@@ -42,25 +48,22 @@ class Arrivals : Block<T, kMode, kSquares> {
         step -= step < tiling_.steps ? tiling_.steps - patches().channel_boxes() : tiling_.steps;
         if (step < 0) return full.wait(stage.phase);
       }
-      const auto activator = activator_at(kPads ? channel_ : step * kBoxSize);
-      const DenseTile own = own_boxes();
-      char* const boxes = stage_at(stage.slot) + (tiling_.tile_m + own.pixel_box) * kBoxBytes;
+      const auto activator = activator_of(reinterpret_cast<const float4*>(shared_at(entries_)) +
+                                          (kPads ? channel_ : step * kBoxSize));
+      char* const vectors = shared_at(vectors_) + stage.slot * tiling_.stage_bytes;
       full.wait(stage.phase);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        if (i >= own.pixel_boxes) break;
-        // A bit for each pixel.
-        const uint32_t low = kPads ? __ballot_sync(~0u, (i ? taps_.z : taps_.x) & 1) : ~0u;
-        const uint32_t high = kPads ? __ballot_sync(~0u, (i ? taps_.w : taps_.y) & 1) : ~0u;
-        activate(activator, boxes + i * kBoxBytes, [&](int slice) {
-          return !kPads || (slice < 2 ? low : high) >> (slice % 2 * 16 + own_box_pixel()) & 1;
-        });
+        if (i >= count_) break;
+        const uint4 of_box = i ? second_taps_ : first_taps_;
+        const uint32_t taps[] = {of_box.x, of_box.y, of_box.z, of_box.w};
+        activate(activator, vectors + i * kBoxBytes,
+                 [&](int slice) { return !kPads || taps[slice] & tap_; });
       }
       fence_async_proxy();
-      if (kPads && (channel_ += kBoxSize) >= patches().channels) {
-        channel_ = 0, taps_ = {taps_.x >> 1, taps_.y >> 1, taps_.z >> 1, taps_.w >> 1};
-      }
-      cutlass::arch::NamedBarrier::sync(128 * tiling_.tile_m, tiling_.tile_m == 2 ? 0 : warpgroup_);
+      if (kPads && (channel_ += kBoxSize) >= patches().channels) channel_ = 0, tap_ <<= 1;
+      using cutlass::arch::NamedBarrier;
+      tiling_.tile_m == 2 ? NamedBarrier::sync(256, 0) : NamedBarrier::sync(128, warpgroup_);
     } else {
       full.wait(stage.phase);
     }
@@ -109,7 +112,7 @@ class Arrivals : Block<T, kMode, kSquares> {
         // Past the tensor's end, a y of zero could give an infinity, and the product a NaN.
         const int pixel_box = tile_.pixel_box + (tiling_.factor_boxes > 1 ? i / 2 : i);
         const int left = patches().pixels() - pixel_box * kBoxSize - own_box_pixel();
-        activate(activator, side_at(side.slot) + i * kBoxBytes,
+        activate(activator, own_part(side_at(side.slot) + i * kBoxBytes),
                  [&](int slice) { return 16 * slice < left; });
       }
       fence_async_proxy();
@@ -151,9 +154,10 @@ class Arrivals : Block<T, kMode, kSquares> {
     cutlass::arch::NamedBarrier::sync(kThreads, 2);
   }
 
-  __device__ __forceinline__ BoxActivator<T> activator_at(int first) const {
+  // `own` is the entry of the thread's first channel.
+  __device__ __forceinline__ BoxActivator<T> activator_of(const float4* own) const {
     return {params_.pending.activation, [&](int channel) {
-              const float4 entry = table()[first + channel];
+              const float4 entry = own[channel - own_box_channel()];
               return Affine{entry.x, entry.y, entry.z};
             }};
   }
@@ -174,15 +178,31 @@ class Arrivals : Block<T, kMode, kSquares> {
     return bits;
   }
 
-  // `has(slice)` says whether the pixel exists that the lane names among those 16.
+  // The same for the pixel that the lane names in each slice.
+  __device__ __forceinline__ uint4 taps_of_box(int pixel_box) const {
+    const int pixel = pixel_box * kBoxSize + threadIdx.x % 32;
+    const uint32_t low = taps_inside(pixel), high = taps_inside(pixel + 32);
+    const auto of = [](uint32_t taps, int first) {
+      return __shfl_sync(~0u, taps, first + own_box_pixel());
+    };
+    return {of(low, 0), of(low, 16), of(high, 0), of(high, 16)};
+  }
+
+  // The first vector of a box that the lane names.
+  __device__ static char* own_part(char* box) {
+    return reinterpret_cast<char*>(own_vector(box, own_box_pixel()));
+  }
+
+  // `vector` is the box's own_part. `has(slice)` says whether the pixel exists that the lane names
+  // among those 16.
   template <class Has>
-  __device__ __forceinline__ void activate(const BoxActivator<T>& activator, char* box,
+  __device__ __forceinline__ void activate(const BoxActivator<T>& activator, char* vector,
                                            Has has) const {
     cute::uint128_t* rows[4];
     PanelWords words;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      rows[i] = has(i) ? own_vector(box, own_box_pixel()) + i * 128 : &barriers().nowhere;
+      rows[i] = has(i) ? reinterpret_cast<cute::uint128_t*>(vector) + i * 128 : &barriers().nowhere;
       load_matrices<true>(rows[i], words + 4 * i);
     }
     activator.apply(words);
@@ -205,10 +225,10 @@ class Arrivals : Block<T, kMode, kSquares> {
         tiling_.takes_turns ? rows_under(share_of(params_.conv, tile_, 0).pixel_boxes) : rows / 2;
     const int begin = max(warpgroup_ * middle, -top) * squares.halo_width;
     const int end = (warpgroup_ ? rows : middle) * squares.halo_width;
-    const auto activator = activator_at(channel_);
+    const auto activator = activator_of(table() + channel_ + own_box_channel());
 #pragma unroll 1
     for (int first = max(begin, 0) & ~7; first < end && begin < end; first += kBoxSize) {
-      activate(activator, halo + first * kRowBytes, [&](int slice) {
+      activate(activator, own_part(halo + first * kRowBytes), [&](int slice) {
         const int pixel = first + 16 * slice + own_box_pixel();
         const uint32_t column =
             left + pixel - squares.halo_columns.divide(pixel) * squares.halo_width;
@@ -220,8 +240,11 @@ class Arrivals : Block<T, kMode, kSquares> {
   // No member may hold an array: nvcc 12.8 would never finish.
   DenseTile tile_{};
   int channel_ = 0;  // The first of the next step or halo.
-  // Those still to come, for one in 32 of the warpgroup's pixels.
-  uint4 taps_{};
+  // Every instruction of a step adds to its time, so these are found once for a tile.
+  int count_ = 0;                       // Of the warpgroup's boxes in a step.
+  uint32_t vectors_ = 0, entries_ = 0;  // The lane's addresses in stage 0, and in the table.
+  uint4 first_taps_{}, second_taps_{};
+  uint32_t tap_ = 0;  // The next step's bit.
 };
 
 }  // namespace fcb::wgmma

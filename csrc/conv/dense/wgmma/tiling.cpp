@@ -37,11 +37,11 @@ bool cut_squares(const Patches& patches, int multiprocessors, DenseTiling& tilin
 }
 
 // Stages come first: more than two buffers are no faster, with an addend or without. But a
-// shortcut needs one for each of a warpgroup's boxes in a tile.
+// shortcut needs one for each of a warpgroup's boxes in a tile. A pending input holds each stage
+// longer, so there a fourth stage comes even before a second buffer.
 void share_memory(const DenseWork& work, const DeviceFacts& device, DenseTiling& tiling) {
   const int pixel_boxes = tiling.tile_n + (tiling.longer_tiles > 0);
   const int own_boxes = ceil_div(pixel_boxes * tiling.tile_m, 2);
-  const int least_buffers = std::max(work.epilogue == DenseWork::kWithShortcut ? own_boxes : 0, 2);
   if (tiling.factor_boxes) tiling.side_bytes = pixel_boxes * tiling.factor_boxes * kBoxBytes;
   const int room = device.shared_bytes - kBarrierBytes -
                    DenseTiling::kSideSlots * tiling.side_bytes - tiling.split_bytes() -
@@ -49,8 +49,13 @@ void share_memory(const DenseWork& work, const DeviceFacts& device, DenseTiling&
   const int buffer_bytes = 2 * (tiling.buffer_bytes + tiling.mask_bytes);  // For both warpgroups.
   tiling.stage_bytes = (tiling.tile_m + (tiling.squares ? 0 : pixel_boxes)) * kBoxBytes;
   const int most_stages = tiling.squares ? DenseTiling::kMaxStages : 8;
+  const auto stages_beside = [&](int buffers) {
+    return std::min((room - buffers * buffer_bytes) / tiling.stage_bytes, most_stages);
+  };
+  const int least_buffers = std::max(work.epilogue == DenseWork::kWithShortcut ? own_boxes : 0, 2);
+  const bool activates_stages = work.has_pending_input && !work.is_dgrad && !tiling.squares;
   const int stages =
-      std::min((room - least_buffers * buffer_bytes) / tiling.stage_bytes, most_stages);
+      std::max(stages_beside(least_buffers), activates_stages ? std::min(stages_beside(1), 4) : 0);
   tiling.keeps_weights = tiling.steps <= stages;
   const int rounds = tiling.squares ? 1 : stages / tiling.steps;
   tiling.stages = tiling.keeps_weights ? rounds * tiling.steps : stages;
