@@ -7,6 +7,7 @@
 #include "python/call.h"
 #include "python/graph.h"
 #include "python/lookups.h"
+#include "python/signature.h"
 #include "source_digest.h"  // setup.py writes it.
 
 namespace py = pybind11;
@@ -237,6 +238,7 @@ PYBIND11_MODULE(_C, module) {
   py::class_<fcb::Lookups>(module, "Lookups")
       .def(py::init<size_t, size_t, const fcb::Lookups::Rows&, fcb::Lookups::Results>())
       .def("run", &fcb::Lookups::run);
+  module.def("signature", fcb::signature);
   module.def("inspect_device", fcb::inspect_device);
   module.def("describe_build", fcb::describe_build);
   module.attr("SOURCE_DIGEST") = FCB_SOURCE_DIGEST;

@@ -59,7 +59,7 @@ FUNCTIONS: dict[type, dict[str, Any]] = {
     nn.ELU: _stock(F, "elu"),
     nn.PReLU: _stock(F, "prelu"),
 }
-_FORWARDS = {kind: _stock(kind, "forward") for kind in FUNCTIONS}
+FORWARDS = {kind: _stock(kind, "forward") for kind in FUNCTIONS}
 
 
 def _patched(module: nn.Module, methods: dict[str, Any]) -> str | None:
@@ -108,7 +108,7 @@ def forward_obstacle(module: nn.Module, kind: type) -> str | None:
 def is_plain(module: nn.Module, kind: type) -> bool:
     """Whether calling the module would do what PyTorch's ``kind`` does, and nothing more."""
     return isinstance(module, kind) and not (
-        _patched(module, _FORWARDS[kind]) or call_obstacle(module) or forward_obstacle(module, kind)
+        _patched(module, FORWARDS[kind]) or call_obstacle(module) or forward_obstacle(module, kind)
     )
 
 

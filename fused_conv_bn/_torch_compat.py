@@ -131,6 +131,13 @@ def is_function_mode_active() -> bool:
     )
 
 
+# Where each table of global hooks is, for lookups that stand in for the function below.
+GLOBAL_HOOKS = [
+    (vars(torch_module), f"_global_{when}_hooks")
+    for when in ("forward", "forward_pre", "backward", "backward_pre")
+]
+
+
 def has_global_hooks() -> bool:
     return bool(
         torch_module._global_forward_hooks

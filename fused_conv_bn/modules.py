@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fused_conv_bn import _activations, _module_state, functional
+from fused_conv_bn import _activations, _module_state, _usual_call, functional
 from fused_conv_bn._call import Call
 from fused_conv_bn._reference import activations
 from fused_conv_bn._reference.forward import finish
@@ -93,6 +93,8 @@ class _ConvBatchNorm(nn.Module):
         self.residual_after_activation = residual_after_activation
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        if (output := _usual_call.run(self, input, residual)) is not None:
+            return output
         conv, bn = _module_state.members(self, self._modules, "conv", "bn")
         if self._obstacle():
             return self._call_children(input, residual)

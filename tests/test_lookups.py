@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from fused_conv_bn.fusion._lookups import Lookups
+from fused_conv_bn._lookups import Lookups
 from fused_conv_bn.fusion._regions.region import Member, Region
 from tests import models
 from tests.models import assert_same_step, twins

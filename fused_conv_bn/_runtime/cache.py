@@ -83,10 +83,7 @@ def _tensor_signature(t: Tensor) -> Hashable:
 
 def modes(input: Tensor) -> Hashable:
     """PyTorch's, as far as a plan depends on them."""
-    device_type = "cuda" if input.is_cuda else input.device.type  # Which takes ten times as long.
-    return (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        is_any_autocast_enabled() and _checks.autocast_dtype(device_type),
-        is_cudnn_enabled(),
-    )
+    autocast = None
+    if is_any_autocast_enabled():  # `device.type` takes ten times as long as `is_cuda`.
+        autocast = _checks.autocast_dtype("cuda" if input.is_cuda else input.device.type)
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, is_cudnn_enabled()

@@ -29,7 +29,7 @@ def explain(call: Call) -> Plan:
 
 def run_for(module: nn.Module, call: Call) -> Tensor:
     """Under the profiler, the layer carries the module's name."""
-    if not torch.compiler.is_compiling() and profiling.is_on():
+    if not torch.compiler.is_dynamo_compiling() and profiling.is_on():
         return profiling.named(profiling.names_of([module]), run, call)
     return run(call)
 

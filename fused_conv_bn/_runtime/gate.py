@@ -2,8 +2,9 @@
 
 import functools
 import math
+import operator
 import os
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -121,8 +122,7 @@ def settings() -> tuple[str | None, bool, bool, bool, str]:
 
 def plan(call: Call) -> _Planned:
     """Checks and plans a call, or remembers having done so for its signature."""
-    given = (*call[:7], call.residual, call.num_batches_tracked, call.slopes)
-    tensors = [tensor for tensor in given if tensor is not None]
+    tensors = [tensor for tensor in _pick_tensors(call) if tensor is not None]
     if type(call.scale) is not float and isinstance(call.scale, Tensor):
         tensors.append(call.scale)
     try:
@@ -132,25 +132,25 @@ def plan(call: Call) -> _Planned:
     return _cache.get(outline, tensors, _make_plan, call)
 
 
-def _size_signature(size: Any) -> Any:
-    """With the entries' types, since 1.0 and True equal 1 and PyTorch refuses them."""
-    return (*size, *map(type, size)) if isinstance(size, (tuple, list)) else size
+def _picker(*names: str) -> Callable[[Call], Any]:
+    return operator.itemgetter(*map(Call._fields.index, names))
+
+
+_pick_tensors = _picker("input", "weight", "bias", "bn_weight", "bn_bias", "running_mean",
+                        "running_var", "residual", "num_batches_tracked", "slopes")  # fmt: skip
+_pick_options = _picker("stride", "padding", "dilation", "groups", "training",
+                        "residual_after_activation")  # fmt: skip
 
 
 def _outline(call: Call) -> Hashable:
+    input, weight = call.input, call.weight
     return (
-        *map(type, call),
-        call.input.shape,
-        None if call.weight is None else call.weight.shape,
-        _size_signature(call.stride),
-        _size_signature(call.padding),
-        _size_signature(call.dilation),
-        call.groups,
-        call.training,
-        call.residual_after_activation,
+        input.shape,
+        None if weight is None else weight.shape,
+        _C.signature(call, _pick_options(call)),
         call.activation.name,
         None if call.process_group is None else _graph.ranks_of(call),
-        cache.modes(call.input),
+        cache.modes(input),
         settings(),
     )
 

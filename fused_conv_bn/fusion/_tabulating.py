@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fused_conv_bn.fusion._lookups import Lookups
+from fused_conv_bn._lookups import Lookups
 
 # How a stretch of a trace is given its modules.
 _GIVEN = re.compile(r"\w+ = (args\[\d+\])")

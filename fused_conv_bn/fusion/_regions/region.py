@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+from fused_conv_bn._lookups import Lookups, Reader
 from fused_conv_bn._module_state import STATISTICS, TENSORS
 from fused_conv_bn._runtime.cache import SignatureCache
 from fused_conv_bn.fusion import _channels, _layer, _pools, _squeeze_excite, _upsampling
-from fused_conv_bn.fusion._lookups import Lookups, Reader
 
 PARAMETERS = ("weight", "bias")
 
