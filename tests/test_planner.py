@@ -1,5 +1,6 @@
 """The planner is pure, so these tests describe GPUs to it. Only a launcher needs a real one."""
 
+import copy
 import math
 
 import pytest
@@ -156,6 +157,12 @@ def test_a_small_matrix_products_gradients_spare_the_host_a_call_to_cudnn(option
     assert leaves_gradients_to_cudnn(plan(layer, forced="stored")) != ours
 
 
+@pytest.mark.parametrize("size, channels, ours", [(7, 160, False), (14, 96, True)])
+def test_cudnn_has_the_gradients_where_weights_far_outnumber_pixels(size, channels, ours):
+    layer = Layer(**dict(WIDENING, size=(256, 576, size, size), out_channels=channels))
+    assert leaves_gradients_to_cudnn(plan(layer, forced="stored")) != ours
+
+
 @pytest.mark.parametrize(
     "channels, options, route",
     [(960, dict(), "stored"), (1280, dict(training=False, requires_grad=()), "library")],
@@ -298,3 +305,14 @@ def test_the_plan_cache_tells_calls_apart(monkeypatch, with_guards, name, change
     assert gate.plan(call_of(second)) is result
     assert gate.plan(call_of({**second, name: change(second[name])})) is not result
     assert gate.plan(call_of(first)) is result
+
+
+def test_the_plan_cache_reads_each_entry_of_a_size(monkeypatch):
+    monkeypatch.setattr(gate, "_cache", cache.SignatureCache())
+    monkeypatch.setattr(gate, "_make_plan", lambda call: object())
+    call, stride = call_of(Layer().arguments("cpu")), [1, 1]
+    sizes = [1, (1,), (1, 1), (1, 2), (1, 1.0), (True, 1), (1, 1, 1), stride]
+    results = [gate.plan(call._replace(stride=size)) for size in sizes]
+    assert results == [gate.plan(call._replace(stride=copy.copy(size))) for size in sizes]
+    stride[1] = 3
+    assert len({*results, gate.plan(call._replace(stride=stride))}) == len(sizes) + 1

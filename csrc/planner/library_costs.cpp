@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "conv/cudnn/convolution.h"
 #include "conv/dense/tiling.h"
 #include "conv/thin/tiling.h"
 #include "planner/cost.h"
@@ -9,28 +10,37 @@
 namespace fcb {
 namespace {
 
-// Of any one of fprop, dgrad and wgrad.
-double product_cycles(const LayerFacts& layer, const DeviceFacts& device, double rate) {
+// `memory` is the time of its bytes alone.
+double grouped_cycles(const LayerFacts& layer, ConvPass pass, double memory,
+                      const DeviceFacts& device) {
+  const ConvShape& shape = layer.shape;
+  if (layer.dtype == DType::kFloat32) return 2 * memory;
+  // Its kernels for 16 bits are at their best on groups of a power of two, from 16 channels up.
+  const int64_t width = shape.in_channels / layer.groups;
+  const bool is_square = shape.in_channels == shape.out_channels && shape.taps() > 1 &&
+                         width >= 4 && (width & (width - 1)) == 0;
+  if (!is_square) return 8 * memory;
+  const double slowdown = width >= 16 ? 2 : 3;
+  if (pass == ConvPass::kWgrad) return slowdown * memory;
+  // Whatever the stride, those kernels' time goes by the image that they write.
+  const double written = pass == ConvPass::kFprop ? layer.output_bytes() : layer.input_bytes();
+  return std::max(1.25 * memory, slowdown * memory_cycles(2 * written, device));
+}
+
+double product_cycles(const LayerFacts& layer, ConvPass pass, const DeviceFacts& device,
+                      double rate) {
   if (layer.unfolded_channels) {
     LayerFacts unfolded = layer;
     ConvShape& shape = unfolded.shape;
     shape.in_channels = std::exchange(unfolded.unfolded_channels, 0);
     shape.in_width = shape.out_width, shape.kernel_width = shape.stride_width = 1;
-    return product_cycles(unfolded, device, rate);
+    return product_cycles(unfolded, pass, device, rate);
   }
   const ConvShape& shape = layer.shape;
   const int64_t taps = shape.taps();
   const double seen = std::min(1.0, 1.0 * taps / (shape.stride_height * shape.stride_width));
   const double memory = memory_cycles(layer.output_bytes() + seen * layer.input_bytes(), device);
-  if (layer.groups > 1) {
-    // Its kernels for 16 bits are at their best on groups of a power of two, from 16 channels up.
-    const int64_t width = shape.in_channels / layer.groups;
-    const bool is_square = shape.in_channels == shape.out_channels && taps > 1 && width >= 4 &&
-                           (width & (width - 1)) == 0;
-    return memory * (layer.dtype == DType::kFloat32 || (is_square && width >= 16) ? 2
-                     : is_square                                                  ? 3
-                                                                                  : 8);
-  }
+  if (layer.groups > 1) return grouped_cycles(layer, pass, memory, device);
 
   // It has no fast kernels for thin inputs, least of all where it must pad a pixel to a vector.
   const int lanes = kVectorBytes / element_bytes(layer.dtype);
@@ -65,9 +75,8 @@ double tiled_wgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) {
                      (products_per_cycle * device.multiprocessors);
 }
 
-}  // namespace
-
-double library_fprop_cycles(const LayerFacts& layer, const DeviceFacts& device) {
+// Of fprop or dgrad.
+double call_cycles(const LayerFacts& layer, ConvPass pass, const DeviceFacts& device) {
   constexpr double kStartCycles = 4900;
   // On a small problem the host is the limit, and a call costs it more than one of our launches.
   constexpr double kHostCycles = 12000;
@@ -75,9 +84,15 @@ double library_fprop_cycles(const LayerFacts& layer, const DeviceFacts& device) 
   const ConvShape& shape = layer.shape;
   const double depth = shape.taps() * shape.in_channels / layer.groups;
   const double cycles =
-      std::max(product_cycles(layer, device, tensor_rate(device)), kCyclesOfDepth * depth) +
+      std::max(product_cycles(layer, pass, device, tensor_rate(device)), kCyclesOfDepth * depth) +
       kStartCycles;
   return is_thin(layer.shape) ? cycles + kHostCycles : std::max(cycles, kHostCycles);
+}
+
+}  // namespace
+
+double library_fprop_cycles(const LayerFacts& layer, const DeviceFacts& device) {
+  return call_cycles(layer, ConvPass::kFprop, device);
 }
 
 double library_wgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) {
@@ -95,7 +110,7 @@ double library_wgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) 
   LayerFacts read = layer;
   read.channels_last |=
       layer.shape.taps() * layer.shape.stride_height * layer.shape.stride_width == 1;
-  return share * product_cycles(read, device, rate) + kStartCycles;
+  return share * product_cycles(read, ConvPass::kWgrad, device, rate) + kStartCycles;
 }
 
 double library_dgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) {
@@ -106,8 +121,8 @@ double library_dgrad_cycles(const LayerFacts& layer, const DeviceFacts& device) 
                             2 * shape.in_channels <= std::min<int64_t>(shape.out_channels, 64);
   const bool has_phases =
       layer.groups == 1 && shape.taps() > 1 && shape.stride_height * shape.stride_width > 1;
-  return (has_phases ? 1.25 : 1) *
-         std::max(library_fprop_cycles(layer, device) * (wastes_tiles ? 1.5 : 1), 1.5 * written);
+  const double product = call_cycles(layer, ConvPass::kDgrad, device) * (wastes_tiles ? 1.5 : 1);
+  return (has_phases ? 1.25 : 1) * std::max(product, 1.5 * written);
 }
 
 // cuDNN's fast grouped kernels need a power of two. On other widths it is up to four times slower,

@@ -122,10 +122,14 @@ std::optional<Choice<DenseWgrad>> plan_matmul_wgrad(const LayerFacts& layer, boo
           : plan_dense_wgrad(layer.dtype, grad_y, input, LeftOperand::kPlain, device);
   wgrad.adds_up_left = false;
   if (!wgrad.wgmma) return {{wgrad, cycles}};
-  // Beside cuDNN, our gradients lose where rows straddle cache lines, and where its tiles fit.
+  // Beside cuDNN, our gradients lose where rows straddle cache lines, where its tiles fit, and
+  // where weights far outnumber pixels, unless those are so few that the host is the limit.
   if (straddles(input.channels)) cycles += 0.05 * memory_cycles(layer.input_bytes(), device);
   if (straddles(grad_y.channels)) cycles += 0.1 * memory_cycles(layer.output_bytes(), device);
-  if (input.channels % kBoxSize == 0 && grad_y.channels % kBoxSize == 0) cycles += 13000;
+  const bool tiles_fit = input.channels % kBoxSize == 0 && grad_y.channels % kBoxSize == 0;
+  const bool is_wide = int64_t{input.channels} * grad_y.channels / 4 > input.pixels() &&
+                       input.pixel_boxes() >= device.multiprocessors;
+  if (tiles_fit || is_wide) cycles += 13000;
   return {{wgrad, cycles}};
 }
 
