@@ -81,10 +81,8 @@ def total(key: str, weighted: Weighted) -> float:
     return float(sum(count * row[key] for count, row in weighted)) / 1000
 
 
-def spread(weighted: Weighted) -> float | None:
+def spread(weighted: Weighted) -> float:
     """The rows' spreads, each weighted by its share of our time."""
-    if not all("spread" in row for _, row in weighted):
-        return None
     shares = [count * row["ours"] for count, row in weighted]
     parts = (share * row["spread"] for share, (_, row) in zip(shares, weighted, strict=True))
     return float(sum(parts) / sum(shares))

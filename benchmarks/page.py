@@ -36,12 +36,7 @@ KINDS = ("resnet50, stem", "resnet50, widening 1x1", "resnet50, 3x3", "mobilenet
 
 def _source(table: Table) -> str:
     machine = table.machine
-    text = f"`{table.command}`: {machine['card']}, torch {machine['torch']}."
-    if table.earlier_build:
-        text += " [Earlier build](#earlier-build)."
-    if table.earlier_method:
-        text += f" [Earlier method](#earlier-method): {table.earlier_method}."
-    return paragraph(text)
+    return paragraph(f"`{table.command}`: {machine['card']}, torch {machine['torch']}.")
 
 
 def _with_cards(tables: list[Table]) -> list[Row]:
@@ -145,7 +140,6 @@ def _routes(rows: list[Row]) -> str:
     for mode in dict.fromkeys(row["mode"] for row in rows):
         own = [row for row in rows if row["mode"] == mode]
         choices = [row for row in own if sum(bool(row[route]) for route in ROUTES) > 1]
-        spreads = [row["spread"] for row in own if "spread" in row]
         best = sum(row[row["chosen"]] / row["over best"] for row in own)
         shown.append({
             "mode": mode,
@@ -154,7 +148,7 @@ def _routes(rows: list[Row]) -> str:
             "fastest chosen": sum(row["over best"] == 1 for row in choices),
             "worst miss, %": 100 * (max(row["over best"] for row in own) - 1),
             "miss in sum, %": 100 * (sum(row[row["chosen"]] for row in own) / best - 1),
-            "median spread, %": statistics.median(spreads) if spreads else None,
+            "median spread, %": statistics.median(row["spread"] for row in own),
         })  # fmt: skip
     counts = _columns("", "mode", "layers", "with a choice", "fastest chosen")
     misses = _columns(".1f", "worst miss, %", "miss in sum, %", "median spread, %")
@@ -163,12 +157,9 @@ def _routes(rows: list[Row]) -> str:
 
 def _noise(tables: list[Table]) -> str:
     """The routes and the networks both time each layer's training on the planner's route."""
-    pairs = []
-    for earlier in (False, True):  # What differs between builds is no noise.
-        build = [table for table in tables if table.earlier_build == earlier]
-        layers = rows_of(select(build, "networks, bfloat16 channels_last"))
-        again = {row["layer"]: row for row in rows_of(select(build, "routes", mode=("training",)))}
-        pairs += [(row["ours"], again.get(row["layer"], {}).get(row["route"])) for row in layers]
+    layers = rows_of(select(tables, "networks, bfloat16 channels_last"))
+    again = {row["layer"]: row for row in rows_of(select(tables, "routes", mode=("training",)))}
+    pairs = [(row["ours"], again.get(row["layer"], {}).get(row["route"])) for row in layers]
     ratios = [max(one, other) / min(one, other) for one, other in pairs if other]
     if not ratios:
         return "No layer is stored from both `routes` and `networks`."
@@ -188,12 +179,7 @@ def _passes(rows: list[Row]) -> str:
         nchw = "NCHW, planes of a multiple of 8 values" if pixels**2 % 8 == 0 else "NCHW, others"
         groups.setdefault("channels_last" if row["layout"] == "NHWC" else nchw, []).append(row)
     shown = [
-        {"tensors": name}
-        | {
-            key: span((r[key] for r in own), ".0f")
-            for key in headings
-            if all(key in r for r in own)
-        }
+        {"tensors": name} | {key: span((r[key] for r in own), ".0f") for key in headings}
         for name, own in groups.items()
     ]
     columns = [(heading, key, "") for key, heading in headings.items()]

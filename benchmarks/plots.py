@@ -21,8 +21,6 @@ FORMS = {
     "reduce-overhead": ("its reduce-overhead mode", "", "#d55e00"),
     "ours": ("fuse(model)", "our GiB", "#0072b2"),
 }
-# Whether rows are an earlier build's, their name in a legend, and their colour.
-BUILDS = [(False, "fuse(model)", "#0072b2"), (True, "an earlier build of it", "#8fc1de")]
 
 
 def _bars(axes: Any, title: str, rows: list[Row], names: list[str], memory: bool) -> None:
@@ -60,18 +58,13 @@ def draw_overview(tables: list[Table]) -> Figure | None:
         "speed-up": "speed over the fastest of\neager and torch.compile",
         "memory ratio": "peak memory\nover eager's",
     }
+    label, _, colour = FORMS["ours"]
     panels = figure.subplots(1, 2, sharey=True, width_ratios=(2, 1))
     for axes, (column, title) in zip(panels, titles.items(), strict=True):
-        for is_earlier, label, colour in BUILDS:
-            values = {
-                place: row[column]
-                for place, (table, row) in enumerate(rows)
-                if table.earlier_build == is_earlier
-            }
-            if values:
-                bars = axes.barh(list(values), list(values.values()), color=colour, label=label)
-                backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
-                axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8, bbox=backing)
+        values = [row[column] for _, row in rows]
+        bars = axes.barh(range(len(rows)), values, color=colour, label=label)
+        backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+        axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8, bbox=backing)
         axes.axvline(1, color="#444444", linewidth=0.8)
         axes.set_yticks(range(len(rows)), [_describe(row) for _, row in rows])
         axes.yaxis.set_inverted(True)

@@ -9,7 +9,6 @@ from benchmarks.results import Table, rows_of, select
 
 BATCH, SIZE = CASES["train"].batch, 224
 EVERYDAY = "[everyday settings](docs/performance.md#everyday-settings)"
-EARLIER_BUILD = "[an earlier build](docs/performance.md#earlier-build)"
 SETTINGS = {
     "sgd": "training with SGD, bfloat16 autocast, channels_last",
     "sgd-float16": "training with SGD, float16 autocast, NCHW",
@@ -42,23 +41,17 @@ def _headline(tables: list[Table]) -> str:
             f" {span((100 * r['memory ratio'] for r in train), '.0f')}% of eager's memory."
             f" Inference is {span((r['speed-up'] for r in infer), '.1f')} times as fast."
         )
-    startup = select(tables, "startup", model=("resnet50",), batch=(BATCH,))
-    for table in startup:
+    for table in select(tables, "startup", model=("resnet50",), batch=(BATCH,)):
         for row in filter(was_compiled, table.rows):
             text.append(
                 f"On an {table.machine['card']}, ResNet-50's first step ends after"
                 f" {row['ours']:.1f} seconds, and the compiler's after {row['compile']:.0f}."
             )
-    if text and any(table.earlier_build for table in own):
-        text.append(f"These figures are from {EARLIER_BUILD}.")
-    elif text and any(table.earlier_build for table in startup):
-        text.append(f"Those two times are from {EARLIER_BUILD}.")
     return paragraph(" ".join(text))
 
 
 def _losses(tables: list[Table]) -> str:
-    own = select(tables, "everyday")
-    if not (rows := rows_of(own)):
+    if not (rows := rows_of(select(tables, "everyday"))):
         return paragraph(
             "`torch.compile` can be faster at small batches, where the host is our limit, and on a"
             " model left in NCHW. `python -m benchmarks everyday` measures by how much."
@@ -73,8 +66,6 @@ def _losses(tables: list[Table]) -> str:
     columns = [("model", "model", ""), ("batch", "batch", ""), ("setting", "case", ""),
                ("fastest peer", "over", ""), ("our relative speed", "speed-up", ".2f")]  # fmt: skip
     lead = f"We are slower in these {EVERYDAY}:"
-    if any(table.earlier_build for table in own):
-        lead = f"These {EVERYDAY} were losses for {EARLIER_BUILD}, and are not yet measured again:"
     return f"{paragraph(lead)}\n\n{markdown.table(columns, shown)}"
 
 

@@ -17,11 +17,7 @@ class Table:
     name: str
     command: str
     machine: dict[str, str]
-    # Where the command does not reproduce the rows exactly: how their method differed.
-    earlier_method: str | None = None
     lost: list[dict[str, str]] = dataclasses.field(default_factory=list)
-    # Our side of the rows was a build whose speed or memory may differ from this clone's.
-    earlier_build: bool = False
     rows: list[Row] = dataclasses.field(default_factory=list)
 
 

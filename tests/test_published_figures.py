@@ -1,6 +1,5 @@
 """The manual's figures and plots are those of docs/results.json."""
 
-import dataclasses
 import re
 import shlex
 import shutil
@@ -60,7 +59,7 @@ def test_a_stored_table_says_how_it_was_measured(table):
     )
     assert {"card", "torch", "cuDNN", "fused_conv_bn"} <= table.machine.keys()
     for row in table.rows:
-        assert table.earlier_method or row["spread"] >= 0
+        assert row["spread"] >= 0
         if "over" in row:
             assert row["speed-up"] == pytest.approx(speed_up(row)["speed-up"], rel=2e-3)
         if row.get("reduce-overhead"):
@@ -115,18 +114,6 @@ def test_rows_from_two_cards_each_name_theirs():
     everyday = publish.DOCUMENTS["docs/performance.md"]["everyday"]
     assert re.findall(r"\| 224 \| (H\w+) \|", everyday(tables)) == ["H100", "H200"]
     assert "| card |" not in everyday(tables[:1])
-
-
-@pytest.mark.parametrize("earlier", [False, True])
-@pytest.mark.parametrize(
-    ("document", "passage"),
-    [("README.md", "headline"), ("README.md", "losses"), ("docs/performance.md", "everyday")],
-)
-def test_figures_of_an_earlier_build_are_marked(document, passage, earlier):
-    slow = [everyday_row(workload, 20.0) for workload in models.everyday(None, None, 224)]
-    tables = results.merge(STORED, [Table("everyday", "the command", MACHINE, rows=slow)])
-    tables = [dataclasses.replace(table, earlier_build=earlier) for table in tables]
-    assert ("#earlier-build" in publish.DOCUMENTS[document][passage](tables)) == earlier
 
 
 @pytest.mark.parametrize("document", publish.DOCUMENTS)
