@@ -14,10 +14,11 @@ from tests.torchrun import torchrun
 
 def test_the_example_learns_under_torchrun():
     package("examples.train")
-    options = ["--epochs=1", "--width=4", "--batch=40", "--report"]
+    options = ["--epochs=2", "--width=4", "--batch=40", "--report"]
     output = torchrun(2, "-m", "examples.train", *options)
     assert "9 of 9 BatchNorms are fused" in output
-    assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) > 75
+    # Plain PyTorch reaches 89%, give or take 1 with the roundings.
+    assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) > 84
 
 
 @pytest.mark.gpu
