@@ -80,13 +80,13 @@ def _reader(conv_kind: type, norm_kind: type, activation_kind: type, training: b
         "bn_bias": member(bn, "_parameters", "bias"),
         **{name: member(bn, "_buffers", name, Tensor) for name in _module_state.STATISTICS},
         "eps": attribute(bn, "eps"),
-        "scale": attribute(layer, "scaling_factor"),
+        "scale": add("attribute", layer, constant("scaling_factor")),  # A subclass may compute it.
         "training": constant(training),
         "momentum": attribute(bn, "momentum"),
         **{name: attribute(conv, name) for name in ("stride", "padding", "dilation", "groups")},
         "activation": parsed,
         "residual": residual,
-        "residual_after_activation": attribute(layer, "residual_after_activation"),
+        "residual_after_activation": add("attribute", layer, constant("residual_after_activation")),
         "process_group": constant(None),
         "slopes": slopes,
     }

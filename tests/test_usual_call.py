@@ -77,3 +77,18 @@ def test_an_unusual_call_is_left_to_forward(change):
     with CHANGES[change](layer):
         assert _usual_call.run(layer, INPUT, None) is None
     assert _usual_call.run(layer, INPUT, None) is not None
+
+
+def test_forward_leaves_a_usual_call_to_the_lookups():
+    with mock.patch.object(ConvBatchNorm2d, "_obstacle", side_effect=AssertionError):
+        assert ConvBatchNorm2d(4, 8, 3)(INPUT).input is INPUT
+
+
+def test_a_subclass_may_compute_its_settings():
+    class Doubled(ConvBatchNorm2d):
+        def __getattribute__(self, name):
+            value = super().__getattribute__(name)
+            return 2 * value if name in ("scaling_factor", "residual_after_activation") else value
+
+    call = Doubled(4, 8, 3, 3.0, residual_after_activation=True)(INPUT)
+    assert (call.scale, call.residual_after_activation) == (6.0, 2)
