@@ -1,5 +1,6 @@
 // A list of lookups in Python's objects, and of checks on what they find: a trace's guards, or the
-// tensors and settings of a region's modules. fused_conv_bn._lookups.py writes such lists.
+// tensors and settings of a layer's or region's modules. fused_conv_bn/_lookups.py writes such
+// lists.
 #pragma once
 
 #include <pybind11/pybind11.h>
