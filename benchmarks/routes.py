@@ -11,7 +11,7 @@ from benchmarks.driver import Row
 from benchmarks.layer import NHWC, Instance, Layer
 from benchmarks.networks import distinct_layers, read_networks
 from benchmarks.run import Run
-from benchmarks.timing import columns, gpu_times
+from benchmarks.timing import Step, columns, gpu_times_in_turns
 from fused_conv_bn import _zoo as zoo
 
 ROUTES = ("folded", "recomputed", "gram", "stored", "library")
@@ -19,13 +19,20 @@ ROUTES = ("folded", "recomputed", "gram", "stored", "library")
 UNSEEN_MODELS, UNSEEN_BATCH = ["mnasnet1_3", "cspdarknet53"], 96
 
 
-def measure(layer: Layer, training: bool) -> Row:
-    instance = Instance(layer, torch.bfloat16, NHWC, training, backward=training)
-    chosen = instance.route()
-    times = {}
-    for route in filter(instance.can_take, ROUTES):
+def _on_route(route: str, step: Step) -> Step:
+    def forced() -> object:
         with fused_conv_bn.use_route(route):
-            times[route] = gpu_times(instance.ours(), calls=2)
+            return step()
+
+    return forced
+
+
+def measure(layer: Layer, training: bool) -> Row:
+    """The chosen route is not forced, since a forced one takes our kernels at any cost."""
+    instance = Instance(layer, torch.bfloat16, NHWC, training, backward=training)
+    chosen, step = instance.route(), instance.ours()
+    forced = {route: _on_route(route, step) for route in filter(instance.can_take, ROUTES)}
+    times = gpu_times_in_turns(forced | {chosen: step}, calls=2, rounds=5)
     medians = columns(times)
     return {
         "layer": str(layer),

@@ -41,8 +41,7 @@ def side_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def gpu_times(step: Step, calls: int = 4, rounds: int = 5) -> Times:
-    """Over replays of a CUDA graph, so that the host plays no part."""
+def _captured(step: Step, calls: int) -> torch.cuda.CUDAGraph:
     for _ in range(3):
         step()
     torch.cuda.synchronize()
@@ -53,12 +52,27 @@ def gpu_times(step: Step, calls: int = 4, rounds: int = 5) -> Times:
             step()
         graph.capture_end()
     graph.replay()
-    times = [_event_time(graph.replay, 2) / calls for _ in range(rounds)]
-    del graph
+    return graph
+
+
+def gpu_times_in_turns(steps: Mapping[str, Step], calls: int, rounds: int) -> dict[str, Times]:
+    """Over replays of CUDA graphs, so that the host plays no part. A GPU's clock drifts too."""
+    graphs = {name: _captured(step, calls) for name, step in steps.items()}
+    times: dict[str, Times] = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name in steps:
+            if len(steps) > 1:  # Another step has had the caches.
+                graphs[name].replay()
+            times[name].append(_event_time(graphs[name].replay, 2) / calls)
+    del graphs
     free, total = torch.cuda.mem_get_info()
     if free < total // 2:
         torch.cuda.empty_cache()
     return times
+
+
+def gpu_times(step: Step, calls: int = 4, rounds: int = 5) -> Times:
+    return gpu_times_in_turns({"alone": step}, calls, rounds)["alone"]
 
 
 def wall_times(steps: Mapping[str, Step], turn: float, rounds: int) -> dict[str, Times]:

@@ -30,6 +30,7 @@ from benchmarks.layer import Layer
 from benchmarks.model import CASES, Instance, Workload
 from benchmarks.peers import speed_up
 from fused_conv_bn import _zoo as zoo
+from fused_conv_bn._runtime import gate
 from tests.models import package
 
 TINY = "tests.tiny_model:create"
@@ -184,6 +185,21 @@ def test_each_suite_measures_a_row(suite, as_in_a_worker):
     measure, column = SMALL_ROWS[suite]
     row = measure()
     assert row[column] > 0 and "spread" in row
+
+
+@pytest.mark.gpu
+def test_the_planners_route_is_timed_unforced_and_each_other_forced(monkeypatch, as_in_a_worker):
+    forced = set()
+    layer_step = routes.Instance.ours
+
+    def watched(instance):
+        step = layer_step(instance)
+        return lambda: (forced.add(gate.forced_route), step())
+
+    monkeypatch.setattr(routes.Instance, "ours", watched)
+    row = routes.measure(DENSE, True)
+    others = {route for route in routes.ROUTES if row[route] and route != row["chosen"]}
+    assert others and forced == {None, *others}
 
 
 @pytest.mark.gpu
