@@ -72,9 +72,10 @@ def was_compiled(row: Row) -> bool:
 def _models(rows: list[Row]) -> str:
     """Where eager was the only peer, the ratio is not called a speed-up."""
     order = list(CASES)
+    rows = sorted(rows, key=lambda row: (order.index(row["case"]), row["model"], row["batch"]))
     shown = [
         row if was_compiled(row) else {**row, "speed-up": None, "over eager": row["speed-up"]}
-        for row in sorted(rows, key=lambda row: order.index(row["case"]))
+        for row in rows
     ]
     return markdown.table(MODEL, shown)
 

@@ -105,6 +105,14 @@ def test_one_command_takes_a_run_into_the_page_and_the_readme(tmp_path):
     assert select(merged, "routes") == select(STORED, "routes")
 
 
+@pytest.mark.parametrize("name", ["zoo", "batches"])
+def test_the_order_of_the_runs_is_not_that_of_a_table_of_models(name):
+    passage = publish.DOCUMENTS["docs/performance.md"][name]
+    rows = rows_of(select(STORED, name))
+    forward, backward = ([Table(name, "", MACHINE, rows=each)] for each in (rows, rows[::-1]))
+    assert len(rows) > 1 and passage(forward) == passage(backward)
+
+
 def test_rows_from_two_cards_each_name_theirs():
     first, second, *_ = (everyday_row(each, 5.0) for each in models.everyday(None, None, 224))
     tables = [
@@ -112,7 +120,8 @@ def test_rows_from_two_cards_each_name_theirs():
         for card, row in (("NVIDIA H100 80GB HBM3", first), ("NVIDIA H200", second))
     ]
     everyday = publish.DOCUMENTS["docs/performance.md"]["everyday"]
-    assert re.findall(r"\| 224 \| (H\w+) \|", everyday(tables)) == ["H100", "H200"]
+    cards = re.findall(r"^\| (\w+) \|.* 224 \| (H\w+) \|", everyday(tables), re.M)
+    assert dict(cards) == {first["model"]: "H100", second["model"]: "H200"}
     assert "| card |" not in everyday(tables[:1])
 
 
