@@ -186,9 +186,8 @@ class Library {
 double handicap_of(const LayerDraft& draft) {
   const LayerFacts& facts = draft.site.facts;
   if (is_thin(facts.shape) || facts.groups != 1) return 0;
-  // With backward, the estimates are too rough to settle a near tie, and our launches cost the host
-  // less.
-  if (facts.needs_grad) return 0.03 * draft.cycles();
+  // Our launches cost the host less, whatever the layer's size.
+  if (facts.needs_grad) return kSmallKernelCycles / 2;
   // On small tensors, nothing hides the pass's launch or the wait behind cuDNN.
   const double hidden = memory_cycles(facts.input_bytes() + facts.output_bytes(), draft.device());
   return std::max(2 * kSmallKernelCycles - hidden, 0.0);
