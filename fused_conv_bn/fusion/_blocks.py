@@ -161,6 +161,8 @@ def fuse_block(module: nn.Module, modes: set[bool]) -> None:
 
     ``modes`` are the ``training`` flags that occur in the model.
     """
+    if type(module) in _known.NORM_CLASSES and _module_state.is_plain(module, type(module)):
+        return  # Its forward holds nothing to fuse it with.
     state = {}
     for method in entry_points(module):
         # A wrapper may call ours.

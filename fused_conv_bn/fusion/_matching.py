@@ -2,6 +2,7 @@
 and then behind each convolution, sum and activation that is left.
 """
 
+import functools
 import math
 from dataclasses import dataclass, field, replace
 
@@ -82,7 +83,7 @@ class Chain:
         """Whether it gains something even where nothing else joins it."""
         return len(self.nodes) > 1 and (self.norm or self.convolution) is not None
 
-    @property
+    @functools.cached_property
     def recipe(self) -> Recipe:
         role = self.convolution and self.convolution.role
         ranks = (_ranks(node) for node in (self.convolution, self.norm) if node)

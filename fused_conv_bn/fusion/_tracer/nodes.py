@@ -16,6 +16,7 @@ _SCALARS = (
 )
 SEQUENCES = (tuple, list, torch.Size)
 MAPPINGS = (dict, OrderedDict)
+_CONTAINERS = (*SEQUENCES, *MAPPINGS, slice)
 
 
 class Untraceable(Exception):
@@ -96,7 +97,8 @@ class Node:
 
     @property
     def inputs(self) -> list["Node"]:
-        return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Node)]
+        operands = (self.args, self.kwargs) if self.kwargs else self.args
+        return [leaf for leaf in leaves(operands) if isinstance(leaf, Node)]
 
     @property
     def is_argument(self) -> bool:
@@ -115,15 +117,18 @@ class Node:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    if type(value) in MAPPINGS:
+    kind = type(value)
+    if kind in MAPPINGS:
         value = list(value.items())
-    elif type(value) is slice:
-        value = [value.start, value.stop, value.step]
-    if type(value) in SEQUENCES:
-        for item in value:
+    elif kind is slice:
+        value = value.start, value.stop, value.step
+    elif kind not in SEQUENCES:
+        value = (value,)
+    for item in value:
+        if type(item) in _CONTAINERS:
             yield from leaves(item)
-    else:
-        yield value
+        else:
+            yield item
 
 
 def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
