@@ -160,6 +160,13 @@ def is_exporting() -> bool:
     return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
 
 
+def run_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
+    """The compiler calls it and does not trace it. ``torch.compiler.assume_constant_result`` sets
+    the same mark, after importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 # The rest is for while the compiler runs. Importing its modules earlier would take seconds.
 
 

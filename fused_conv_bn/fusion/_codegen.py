@@ -1,14 +1,18 @@
 """Writes a trace as a Python function: the guards, then the operations, with the chains fused."""
 
+import functools
 import hashlib
 import linecache
 import weakref
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from fused_conv_bn._torch_compat import run_while_tracing
 from fused_conv_bn.fusion import _layer, _tabulating
 from fused_conv_bn.fusion._matching import Chain
 from fused_conv_bn.fusion._regions import finding, running
@@ -43,13 +47,42 @@ def _define(guards: list[str], body: list[str], namespace: dict[str, Any]) -> Va
     key = ("\n".join((*guards, *body)), *map(_identity, namespace.values()))
     variant = _variants.get(key)
     if variant is None:
-        lines = _tabulating.tabulated(guards, body, namespace)
-        indented = map(_tabulating.indented, lines)
-        source = "\n".join(["def fused_forward(module, args, kwargs):", *indented, ""])
-        name = f"<fused forward {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
-        linecache.cache[name] = (len(source), None, source.splitlines(True), name)  # Tracebacks.
-        exec(compile(source, name, "exec"), namespace)
-        variant = _variants[key] = namespace.pop("fused_forward")
+        write = functools.partial(_compiled, guards, body, namespace)
+        variant = _variants[key] = _deferred(write)
+    return variant
+
+
+def _deferred(write: Callable[[bool], Variant]) -> Variant:
+    """Writes the function at its first call. Most blocks run inside another, and never get one."""
+    written = SimpleNamespace(eager=None, traceable=None)
+
+    @run_while_tracing
+    def make_traceable() -> None:
+        written.traceable = written.traceable or write(True)
+
+    def variant(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_dynamo_compiling():
+            make_traceable()
+        # Where the compiler has given up on this frame, it still traces the next.
+        function = written.traceable or written.eager
+        if function is None:
+            function = written.eager = write(False)
+        return function(module, args, kwargs)
+
+    variant.__code__ = variant.__code__.replace()
+    return variant
+
+
+def _compiled(
+    guards: list[str], body: list[str], names: dict[str, Any], is_traceable: bool
+) -> Variant:
+    namespace = dict(names)
+    lines = map(_tabulating.indented, _tabulating.tabulated(guards, body, namespace, is_traceable))
+    source = "\n".join(["def fused_forward(module, args, kwargs):", *lines, ""])
+    name = f"<fused forward {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(True), name)  # Tracebacks.
+    exec(compile(source, name, "exec"), namespace)
+    variant: Variant = namespace.pop("fused_forward")
     return variant
 
 

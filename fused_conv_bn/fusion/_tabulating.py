@@ -1,12 +1,13 @@
 """Turns the commonest forms of guard into lookups that the binary runs.
 
-The lines of Python remain the definition, and are what torch.compile traces.
+The lines of Python remain the definition, and are what torch.compile traces. A model has thousands,
+so they are read with patterns, which is faster than `ast`. A line is taken only if it comes apart
+into whole names and literals, so a pattern that cuts through a string or a bracket does no harm.
 """
 
 import ast
 import re
 import sys
-import textwrap
 from typing import Any
 
 import torch
@@ -15,13 +16,28 @@ from fused_conv_bn._lookups import Lookups
 
 # How a stretch of a trace is given its modules.
 _GIVEN = re.compile(r"\w+ = (args\[\d+\])")
+_DEFINITION = re.compile(r"(\w+) = (.+)").fullmatch
+_CHECK = re.compile(r"if (.+): return MISS").fullmatch
+
+_HAS_ITEM = re.compile(r"(\w+)\[('\w+')\]").fullmatch
+_HAS_KEY = re.compile(r"('\w+') in (\w+)").fullmatch
+_IS_NOT = re.compile(r"(.+) is not (.+)").fullmatch
+_OTHER_KEYS = re.compile(r"tuple\((.+)\) != (\(.*\))").fullmatch
+_NOT_SAME = re.compile(r"not same\((.+), (.+)\)").fullmatch
+
+_TYPE = re.compile(r"type\((\w+|args\[\d+\])\)").fullmatch
+_ATTRIBUTE = re.compile(r"(.+)\.(\w+)").fullmatch
+_ITEM = re.compile(r"(.+)\[(.+)\]").fullmatch
+_GET = re.compile(r"(.+)\.get\((.+?)(?:, (\w+))?\)").fullmatch
 
 
 class _OtherForm(Exception):
     pass
 
 
-def tabulated(guards: list[str], body: list[str], namespace: dict[str, Any]) -> list[str]:
+def tabulated(
+    guards: list[str], body: list[str], namespace: dict[str, Any], is_traceable: bool
+) -> list[str]:
     """Lines that do what the guards and then the body do. Adds what they need to the namespace."""
     arguments = ["module", *(match[1] for match in map(_GIVEN.fullmatch, guards) if match)]
     table = _Table(arguments, namespace)
@@ -39,88 +55,87 @@ def tabulated(guards: list[str], body: list[str], namespace: dict[str, Any]) -> 
     needed = {name: number for name, number in table.variables.items() if name in words}
     namespace["look_up"] = table.lookups.reader(list(needed.values()))
     namespace["is_traced"] = torch.compiler.is_dynamo_compiling
-    eager = [
+    checks = [
         f"found = look_up(({', '.join(arguments)},))",
         "if found is None: return MISS",
         f"[{', '.join(needed)}] = found[0]",
         *left,
     ]
-    return [*first, "if is_traced():", *map(indented, later), "else:", *map(indented, eager), *body]
+    if is_traceable:
+        checks = ["if is_traced():", *map(indented, later), "else:", *map(indented, checks)]
+    return [*first, *checks, *body]
 
 
-def indented(line: str) -> str:
-    return textwrap.indent(line, "    ")
+def indented(lines: str) -> str:
+    return "    " + lines.replace("\n", "\n    ")
 
 
 class _Table:
     def __init__(self, arguments: list[str], namespace: dict[str, Any]) -> None:
         self._namespace, self.lookups = namespace, Lookups(len(arguments))
         self.variables = {name: number for number, name in enumerate(arguments)}
+        self._constants: dict[str, int] = {}  # By their text.
 
     def take(self, line: str) -> bool:
         rows = self.lookups.rows
         count = len(rows)
         try:
-            match ast.parse(line).body:
-                case [ast.Assign([ast.Name(variable)], value)]:
-                    self.variables[variable] = self._value(value)
-                case [ast.If(condition, [ast.Return(ast.Name("MISS"))], [])]:
+            if found := _CHECK(line):
+                for condition in found[1].split(" or "):
                     self._forbid(condition)
-                case _:
-                    raise _OtherForm
+            elif found := _DEFINITION(line):
+                self.variables[found[1]] = self._value(found[2])
+            else:
+                raise _OtherForm
         except _OtherForm:
             while len(rows) > count:
                 rows.popitem()
             return False
         return True
 
-    def _forbid(self, condition: ast.expr) -> None:
+    def _forbid(self, condition: str) -> None:
         add, value = self.lookups.add, self._value
-        match condition:
-            case ast.BoolOp(ast.Or(), conditions):
-                for each in conditions:
-                    self._forbid(each)
-            case ast.Compare(left, [ast.IsNot()], [right]):
-                add("is", value(left), value(right))
-            case ast.Compare(ast.Call(ast.Name("tuple"), [keys], []), [ast.NotEq()], [right]):
-                add("equals", add("tuple", value(keys)), value(right))
-            case ast.UnaryOp(ast.Not(), ast.Call(ast.Name("same"), [left, right], [])):
-                kind = type(self._constant(right))
-                if kind not in (int, float, str):
-                    raise _OtherForm
-                add("is", add("type", value(left)), self.lookups.constant(kind))
-                add("equals", value(left), value(right))
-            case ast.Compare(ast.Constant(str()) as key, [ast.In()], [mapping]):
-                add("lacks", value(mapping), value(key))
-            case ast.Subscript(mapping, ast.Constant(str()) as key):
-                add("empty_item", value(mapping), value(key))
-            case _:
+        if found := _HAS_ITEM(condition):
+            add("empty_item", value(found[1]), value(found[2]))
+        elif found := _HAS_KEY(condition):
+            add("lacks", value(found[2]), value(found[1]))
+        elif found := _IS_NOT(condition):
+            add("is", value(found[1]), value(found[2]))
+        elif found := _OTHER_KEYS(condition):
+            add("equals", add("tuple", value(found[1])), value(found[2]))
+        elif found := _NOT_SAME(condition):
+            kind = type(self._constant(found[2]))
+            if kind not in (int, float, str):
                 raise _OtherForm
+            add("is", add("type", value(found[1])), self.lookups.constant(kind))
+            add("equals", value(found[1]), value(found[2]))
+        else:
+            raise _OtherForm
 
-    def _value(self, expression: ast.expr) -> int:
+    def _value(self, expression: str) -> int:
+        if expression in self.variables:
+            return self.variables[expression]
+        if expression in self._constants:
+            return self._constants[expression]
         add, value, constant = self.lookups.add, self._value, self.lookups.constant
-        match expression:
-            case ast.Name(name) if name in self.variables:
-                return self.variables[name]
-            case ast.Subscript(ast.Name("args")) if ast.unparse(expression) in self.variables:
-                return self.variables[ast.unparse(expression)]
-            case ast.Attribute(owner, name):
-                return add("attribute", value(owner), constant(sys.intern(name)))
-            case ast.Subscript(container, ast.Constant() as key):
-                return add("item", value(container), value(key))
-            case ast.Call(ast.Name("type"), [subject], []):
-                return add("type", value(subject))
-            case ast.Call(ast.Attribute(mapping, "get"), [ast.Constant() as key, *default], []):
-                otherwise = value(*default) if default else constant(None)
-                return add("get", value(mapping), value(key), otherwise)
-        return constant(self._constant(expression))
+        if found := _TYPE(expression):
+            return add("type", value(found[1]))
+        if found := _ATTRIBUTE(expression):
+            return add("attribute", value(found[1]), constant(sys.intern(found[2])))
+        if found := _ITEM(expression):
+            return add("item", value(found[1]), value(found[2]))
+        if found := _GET(expression):
+            return add("get", value(found[1]), value(found[2]), value(found[3] or "None"))
+        number = self._constants[expression] = constant(self._constant(expression))
+        return number
 
-    def _constant(self, expression: ast.expr) -> Any:
-        match expression:
-            case ast.Name(name) if name in self._namespace:
-                return self._namespace[name]
-            case ast.Constant(value):
-                return sys.intern(value) if type(value) is str else value
-            case ast.Tuple(items):
-                return tuple(map(self._constant, items))
-        raise _OtherForm
+    def _constant(self, expression: str) -> Any:
+        if expression in self._namespace:
+            return self._namespace[expression]
+        try:
+            value = ast.literal_eval(expression)
+        except (SyntaxError, ValueError):
+            raise _OtherForm from None
+        if repr(value) != expression:  # Such as two arguments, which would pass for a tuple.
+            raise _OtherForm
+        return sys.intern(value) if type(value) is str else value
