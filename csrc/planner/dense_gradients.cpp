@@ -4,6 +4,7 @@
 #include "conv/thin/params.h"
 #include "planner/dense_dgrad.h"
 #include "planner/library_costs.h"
+#include "planner/pixel_stacking.h"
 #include "planner/routes.h"
 
 namespace fcb {
@@ -117,7 +118,8 @@ void add_dense_gradients(LayerDraft& draft, BufferId grad_y, const Pending* pend
   double limit = library_wgrad_cycles(facts, device);
   if (wgrad && dgrad && are_together) {
     const DenseWork plain{DenseWork::kStore, false, false, /*is_dgrad=*/true};
-    limit += library_dgrad_cycles(facts, device) - plan_dense(*conv, plain, device).cycles;
+    const DenseConv stacked = stack_pixels(draft, *conv, plain);
+    limit += library_dgrad_cycles(facts, device) - plan_dense(stacked, plain, device).cycles;
     wgrad->cycles += kSmallKernelCycles;
   }
   const bool owns_wgrad = wgrad && (pending || wgrad->cycles < limit);
