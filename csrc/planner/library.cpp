@@ -186,8 +186,10 @@ class Library {
 double handicap_of(const LayerDraft& draft) {
   const LayerFacts& facts = draft.site.facts;
   if (is_thin(facts.shape) || facts.groups != 1) return 0;
-  // Our launches cost the host less, whatever the layer's size.
-  if (facts.needs_grad) return kSmallKernelCycles / 2;
+  // Our launches cost the host less. Beyond a plain matrix product, the estimates are also too
+  // rough to settle a near tie.
+  if (facts.needs_grad)
+    return facts.shape.taps() == 1 ? kSmallKernelCycles / 2 : 0.03 * draft.cycles();
   // On small tensors, nothing hides the pass's launch or the wait behind cuDNN.
   const double hidden = memory_cycles(facts.input_bytes() + facts.output_bytes(), draft.device());
   return std::max(2 * kSmallKernelCycles - hidden, 0.0);
