@@ -134,6 +134,11 @@ def fused(arguments):
     return fused_conv_bn.batch_norm(**renamed)
 
 
+def requested_bytes(which="current"):
+    """`memory_allocated` counts whole blocks, which earlier tests can leave 1 MiB too large."""
+    return torch.cuda.memory_stats()[f"requested_bytes.all.{which}"]
+
+
 def copied(arguments, convert=torch.clone):
     """New leaves with the same values, each passed through `convert`."""
     return {

@@ -14,6 +14,7 @@ from tests.layers import (
     fused,
     half_layer,
     in_float64,
+    requested_bytes,
 )
 from tests.routes import GRAM, dense_loops
 
@@ -350,7 +351,7 @@ def test_an_overflowed_gradient_reaches_the_parameters(activation):
 
 def test_nothing_of_the_outputs_size_is_kept_for_backward():
     arguments = pointwise((32, 64, 32, 32), 256, activation=nn.ReLU()).arguments("cuda")
-    before = torch.cuda.memory_allocated()
+    before = requested_bytes()
     with GRAM.forced(training=True):
         output = fused(arguments)
-    assert torch.cuda.memory_allocated() - before < 1.1 * output.nbytes
+    assert requested_bytes() - before < 1.1 * output.nbytes

@@ -163,6 +163,25 @@ def test_cudnn_has_the_gradients_where_weights_far_outnumber_pixels(size, channe
     assert leaves_gradients_to_cudnn(plan(layer, forced="stored")) != ours
 
 
+@pytest.mark.parametrize("channels", [72, 144])
+def test_our_gradients_are_weighed_with_the_pixels_stacked(channels):
+    planned = plan(Layer(**dict(WIDENING, size=(256, channels, 56, 56), out_channels=24)))
+    assert "stack_weights" in step_names(planned, BACKWARD)
+    assert not leaves_gradients_to_cudnn(planned)
+
+
+@pytest.mark.parametrize(
+    "size, channels, options, route",
+    [
+        ((256, 888, 7, 7), 888, dict(), "library"),
+        ((96, 512, 14, 14), 1024, dict(kernel=(3, 3), stride=2, padding=1), "stored"),
+    ],
+)
+def test_our_lead_over_cudnn_grows_with_a_layer_only_if_it_has_taps(size, channels, options, route):
+    layer = Layer(**dict(WIDENING, size=size, out_channels=channels, **options))
+    assert decision(plan(layer)).route == route
+
+
 @pytest.mark.parametrize(
     "channels, options, route",
     [(960, dict(), "stored"), (1280, dict(training=False, requires_grad=()), "library")],

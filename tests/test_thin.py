@@ -11,7 +11,7 @@ from fused_conv_bn._runtime import gate
 from fused_conv_bn._runtime.program import FORWARD
 from tests import oracle
 from tests.gpus import SMALL_AMPERE, SMALL_HOPPER
-from tests.layers import ACTIVATIONS, DTYPES, Layer, copied, fused, in_float64
+from tests.layers import ACTIVATIONS, DTYPES, Layer, copied, fused, in_float64, requested_bytes
 from tests.models import programs_run
 from tests.routes import UNSTORED
 
@@ -136,10 +136,10 @@ def test_reference_layer_matches_eager_with_no_temporary(size, channels, trainin
         plan = fused_conv_bn.explain(input, conv.weight, *vectors, training=training)
         expected = bn(conv(input)) * 2
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        before = requested_bytes()
         output = layer(input)
     assert plan.route in (("recomputed", "correlated") if training else ("folded",))
-    assert torch.cuda.max_memory_allocated() - before < 1.25 * output.nbytes
+    assert requested_bytes("peak") - before < 1.25 * output.nbytes
     assert (output - expected).abs().max() < 1e-4
 
 
