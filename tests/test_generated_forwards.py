@@ -1,5 +1,6 @@
 """When a block's forward is written, and that its lookups do what its guards say."""
 
+import operator
 from types import SimpleNamespace
 from unittest import mock
 
@@ -64,27 +65,36 @@ def test_a_graph_break_never_shows_the_compiler_the_lookups(tabulated):
 TEXTS = ["a", "b", "a or b", "a', 'b", "a, b", "a is not b", "a.b", "a[0]", "a)", "\\", "a\nb", '"']
 
 
-@pytest.mark.parametrize("key", ["key", *TEXTS[2:]])
-@pytest.mark.parametrize("expected", [*TEXTS, 1, -1, 1.0, True, None, ("a", "b")])
-def test_a_guard_means_the_same_whatever_its_strings_hold(key, expected):
+def holds_for(add_guard):
+    """Whether that one guard holds for a `table`."""
     guards = Guards()
     guards.define("table", "module.table")
-    guards.forbid(f"tuple(table) != {(key,)!r}")
-    guards.equal(f"table.get({key!r}, MISS)", expected)
-    guards.equal(f"table[{key!r}]", expected)
+    add_guard(guards)
     variant = _codegen.generate(guards, [], [])
-    for value in (*TEXTS, 1, -1, 1.0, True, None, ("a", "b")):
-        holds = type(value) is type(expected) and value == expected
-        result = variant(SimpleNamespace(table={key: value}), (), {})
-        assert result is (_codegen.PLAIN if holds else MISS)
-    assert variant(SimpleNamespace(table={"other": expected}), (), {}) is MISS
+    return lambda table: variant(SimpleNamespace(table=table), (), {}) is not MISS
+
+
+@pytest.mark.parametrize("key", TEXTS)
+@pytest.mark.parametrize("form", ["table.get({!r}, MISS)", "table[{!r}]"])
+def test_a_guard_on_a_value_means_the_same_whatever_its_strings_hold(form, key):
+    values = [*TEXTS, 1, -1, 1.0, True, None, ("a", "b")]
+    for expected in values:
+        holds = holds_for(operator.methodcaller("equal", form.format(key), expected))
+        assert [holds({key: value}) for value in values] == [v is expected for v in values]
+
+
+@pytest.mark.parametrize("key", TEXTS)
+def test_so_does_one_on_keys(key):
+    has_only = holds_for(lambda guards: guards.forbid(f"tuple(table) != {(key,)!r}"))
+    lacks = holds_for(lambda guards: guards.forbid(f"{key!r} in table or 'other' in table"))
+    for text in TEXTS:
+        assert has_only({text: 0}) == (text == key) != lacks({text: 0})
+    assert not has_only({key: 0, "other": 0}) and not lacks({"other": 0})
 
 
 def test_a_default_is_no_part_of_a_key():
-    guards = Guards()
-    guards.define("table", "module.table")
-    guards.equal("table.get('a', 'b')", "b")
-    assert _codegen.generate(guards, [], [])(SimpleNamespace(table={}), (), {}) is _codegen.PLAIN
+    holds = holds_for(lambda guards: guards.equal("table.get('a', 'b')", "b"))
+    assert holds({}) and not holds({"a": "c", ("a", "b"): "b"})
 
 
 def test_the_binary_takes_all_of_a_usual_blocks_guards_on_its_modules(tabulated):
