@@ -83,6 +83,24 @@ def test_a_computed_attribute_is_computed_on_every_call(hook):
     assert [read(owner) for _ in range(3)] == [0, 1, 2]
 
 
+def test_the_objects_of_earlier_calls_may_be_gone_and_a_lookup_may_call_its_own_list():
+    """Either replaces the addresses that are prefetched."""
+    lookups = Lookups(1)
+    table = lookups.add("attribute", 0, lookups.constant("table"))
+    read = lookups.reader([lookups.add("item", table, lookups.constant("value"))])
+
+    class Nested:
+        def __init__(self, depth):
+            self.depth = depth
+
+        @property
+        def table(self):
+            value = read((Nested(self.depth - 1),))[0][0] + 1 if self.depth else 0
+            return {**dict.fromkeys(range(self.depth**2)), "value": value}
+
+    assert [read((Nested(depth),))[0][0] for depth in range(30)] == list(range(30))
+
+
 def test_an_interrupt_is_not_taken_for_a_failed_check():
     def interrupt(_):
         raise KeyboardInterrupt

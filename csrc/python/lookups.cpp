@@ -9,6 +9,11 @@ namespace py = pybind11;
 namespace fcb {
 namespace {
 
+// In cache lines. A model's guards read fewer for each row, so the prefetches stay ahead.
+constexpr size_t kPrefetchedFirst = 64, kPrefetchedPerRow = 2;
+// Noting one adds a quarter to a call whose objects are still cached, as they are in inference.
+constexpr size_t kCallsPerFootprint = 64;
+
 py::object owned(py::handle borrowed) { return py::reinterpret_borrow<py::object>(borrowed); }
 py::object taken(PyObject* made) { return py::reinterpret_steal<py::object>(made); }
 py::object verdict(bool passes) { return passes ? owned(Py_None) : py::object(); }
@@ -49,8 +54,8 @@ py::object evaluate(Lookup lookup, PyObject* a, PyObject* b, PyObject* c) {
     case Lookup::kLacks:
       return verdict(PySequence_Contains(a, b) == 0);
     case Lookup::kEmptyItem: {
-      const py::object value = item(a, b);
-      return verdict(value && PyObject_IsTrue(value.ptr()) == 0);
+      py::object value = item(a, b);  // As the row's value, it joins the footprint.
+      return value && PyObject_IsTrue(value.ptr()) == 0 ? std::move(value) : py::object();
     }
   }
   return {};
@@ -86,11 +91,17 @@ py::object Lookups::run(const py::tuple& constants, const py::tuple& arguments) 
   const auto at = [&](int32_t id) {
     return id < 0 ? PyTuple_GET_ITEM(constants.ptr(), ~id) : values[id].ptr();
   };
+  size_t fetched = footprint_.prefetch(0, kPrefetchedFirst);
   for (const auto& [lookup, ids] : rows_) {
+    fetched = footprint_.prefetch(fetched, kPrefetchedPerRow);
     if (values.emplace_back(evaluate(lookup, at(ids[0]), at(ids[1]), at(ids[2])))) continue;
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) throw py::error_already_set();
     PyErr_Clear();
     return py::none();
+  }
+  if (passed_calls_++ % kCallsPerFootprint == 0) {
+    footprint_.clear();
+    for (const py::object& value : values) footprint_.add(value.ptr());
   }
 
   py::tuple results(results_.size());

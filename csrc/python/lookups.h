@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "python/footprint.h"
+
 namespace fcb {
 
 // With a row's operands as a, b and c.
@@ -46,6 +48,8 @@ class Lookups {
   const size_t constants_, arguments_;
   std::vector<std::pair<Lookup, std::array<int32_t, 3>>> rows_;
   const Results results_;
+  mutable Footprint footprint_;  // Of an earlier call that passed.
+  mutable size_t passed_calls_ = 0;
 };
 
 }  // namespace fcb
